@@ -1,0 +1,1 @@
+"""Bayesian federated learning on Flower."""

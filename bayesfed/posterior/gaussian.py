@@ -1,0 +1,103 @@
+"""Gaussians over a flat vector of weights, in moment and in natural form.
+
+A spread with one dimension is a diagonal; one with two is a full matrix.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def invert(spread: Tensor) -> Tensor:
+    """Turn a variance into a precision, or back. A matrix must be positive definite."""
+    if spread.ndim == 1:
+        return spread.reciprocal()
+    return torch.cholesky_inverse(torch.linalg.cholesky(spread)).contiguous()
+
+
+def apply(spread: Tensor, vector: Tensor) -> Tensor:
+    """Multiply `vector` by a diagonal or full `spread`."""
+    return spread * vector if spread.ndim == 1 else spread @ vector
+
+
+def is_positive(spread: Tensor) -> bool:
+    """Whether `spread` is finite and positive definite."""
+    low, high = torch.aminmax(spread)
+    if not (low.isfinite() and high.isfinite()):
+        return False
+    if spread.ndim == 1:
+        return bool(low > 0)
+    return int(torch.linalg.cholesky_ex(spread).info) == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Natural:
+    """Natural parameters λ = (η, s): precision s and η = s·m. They add and scale.
+
+    The precision may be negative, as in a dual variable or a factor.
+    """
+
+    eta: Tensor
+    precision: Tensor
+
+    @classmethod
+    def prior(cls, precision: float, like: Gaussian) -> Natural:
+        """The zero-mean isotropic prior, in the size, family and dtype of `like`."""
+        diagonal = torch.full_like(like.mean, precision)
+        return cls(torch.zeros_like(like.mean), diagonal.diag() if like.full else diagonal)
+
+    def __add__(self, other: Natural) -> Natural:
+        return Natural(self.eta + other.eta, self.precision + other.precision)
+
+    def __sub__(self, other: Natural) -> Natural:
+        return Natural(self.eta - other.eta, self.precision - other.precision)
+
+    def __mul__(self, scale: float) -> Natural:
+        return Natural(self.eta * scale, self.precision * scale)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: float) -> Natural:
+        return self * (1 / scale)
+
+    def gaussian(self) -> Gaussian:
+        """The same distribution by its moments. The precision must be positive."""
+        variance = invert(self.precision)
+        return Gaussian(apply(variance, self.eta), variance)
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """A mean with a diagonal variance or a full covariance. Zero variance is a point estimate."""
+
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def point(cls, mean: Tensor) -> Gaussian:
+        """All mass at `mean`."""
+        return cls(mean, mean.new_zeros(1).expand_as(mean))
+
+    @property
+    def full(self) -> bool:
+        return self.variance.ndim == 2
+
+    @property
+    def is_point(self) -> bool:
+        return not bool(self.variance.any())
+
+    @property
+    def marginal_variance(self) -> Tensor:
+        return self.variance.diagonal() if self.full else self.variance
+
+    def natural(self) -> Natural:
+        precision = invert(self.variance)
+        return Natural(apply(precision, self.mean), precision)
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        noise = torch.randn(self.mean.shape, generator=generator, dtype=self.mean.dtype)
+        root = torch.linalg.cholesky(self.variance) if self.full else self.variance.sqrt()
+        return self.mean + apply(root, noise)

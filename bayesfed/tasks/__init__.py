@@ -1,0 +1,1 @@
+"""Data readers, partitions and models."""

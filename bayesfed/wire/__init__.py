@@ -1,0 +1,1 @@
+"""What travels between server and sites, and the checks on what arrives."""
