@@ -1,0 +1,130 @@
+"""Variational Newton: the local problem of a linear layer, with a full covariance, in float64.
+
+Weights are flat in `nn.Linear`'s order: the [outputs, features] matrix by rows, then the bias.
+The work is done, and the results lie, on the CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from bayesfed.errors import UserError
+from bayesfed.optim.newton_layer import Layer
+from bayesfed.optim.newton_likelihoods import Logistic, Softmax
+from bayesfed.optim.newton_search import Objective, minimise
+from bayesfed.posterior.gaussian import Gaussian, Natural, invert, is_positive
+
+Likelihood = Literal["gaussian", "logistic", "softmax"]
+
+
+def solve(
+    features: Tensor,
+    targets: Tensor,
+    likelihood: Likelihood,
+    *,
+    outputs: int,
+    bias: bool,
+    ess: float,
+    factor: Natural,
+    start: Gaussian,
+    noise_variance: float = 1.0,
+    seed: int = 0,
+    iterations: int = 50,
+    tolerance: float = 1e-5,
+) -> Gaussian:
+    """Minimise ess·E_q[mean negative log likelihood] + KL(q ‖ factor) over Gaussians q.
+
+    `gaussian` is solved exactly. The others search from `start` until a full Newton step would
+    move q by less than `tolerance` of its own deviations, or for `iterations` steps, and return
+    the best q found. `seed` fixes softmax's samples: keep it the same in every round and at every
+    site, or the rounds have no common fixed point.
+
+    The factor's precision may be indefinite. A classification loss grows only linearly, so the
+    answer is then a local minimum, and the search may run past `iterations` to be sure of one.
+
+    Raises:
+        FloatingPointError: if no proper Gaussian solves the problem.
+    """
+    layer = Layer(features, outputs, bias, len(start.mean))
+    targets = _checked_targets(targets, likelihood, layer)
+    if not (0 <= ess < math.inf and 0 < noise_variance < math.inf):
+        raise UserError(
+            f"ess must be at least 0 and the noise variance above 0, both finite, "
+            f"not {ess} and {noise_variance}."
+        )
+    if factor.eta.shape != start.mean.shape or factor.precision.shape != 2 * start.mean.shape:
+        raise UserError(f"The factor must have a full precision over {len(start.mean)} weights.")
+    if not all(inputs.isfinite().all() for _, inputs in layer.chunks()):
+        raise UserError("The features hold a value that is not finite.")
+    factor = Natural(layer.inward(factor.eta), layer.inward(factor.precision))
+    if not (factor.eta.isfinite().all() and factor.precision.isfinite().all()):
+        raise FloatingPointError("The factor holds a value that is not finite.")
+
+    weight = ess / max(layer.rows, 1)
+    if likelihood == "gaussian":
+        result = _regress(layer, targets, weight / noise_variance, factor)
+    else:
+        rule = Logistic() if likelihood == "logistic" else Softmax(outputs, seed)
+        variance = layer.inward(start.variance if start.full else start.variance.diag())
+        result = minimise(
+            Objective(layer, targets, rule, weight, factor),
+            layer.inward(start.mean),
+            invert(variance) if is_positive(variance) else None,
+            iterations,
+            tolerance,
+        )
+    return Gaussian(layer.outward(result.mean), layer.outward(result.variance))
+
+
+def logit_moments(
+    features: Tensor, posterior: Gaussian, outputs: int, bias: bool
+) -> tuple[Tensor, Tensor]:
+    """The mean [N, outputs] and covariance [N, outputs, outputs] of each row's logits."""
+    layer = Layer(features, outputs, bias, len(posterior.mean))
+    weights = layer.inward(posterior.mean), layer.inward(posterior.variance)
+    mean = torch.empty(layer.rows, outputs, dtype=torch.float64)
+    covariance = mean.new_empty(layer.rows, outputs, outputs)
+    for rows, inputs in layer.chunks():
+        mean[rows], covariance[rows] = layer.moments(inputs, *weights)
+    return mean, covariance
+
+
+def expected_squared_residual(
+    features: Tensor, targets: Tensor, posterior: Gaussian, bias: bool
+) -> float:
+    """Σ E_q[(y − prediction)²], a site's part in the EM update of the noise variance."""
+    targets = _checked_targets(targets, "gaussian", Layer(features, 1, bias, len(posterior.mean)))
+    mean, variance = logit_moments(features, posterior, 1, bias)
+    return float((targets - mean[:, 0]).square().sum() + variance.sum())
+
+
+def _regress(layer: Layer, targets: Tensor, weight: float, factor: Natural) -> Gaussian:
+    eta = factor.eta.clone()
+    for rows, inputs in layer.chunks():
+        eta.addmv_(inputs.T, targets[rows], alpha=weight)
+    root, failed = torch.linalg.cholesky_ex(factor.precision + weight * layer.gram())
+    if failed or not root.isfinite().all():
+        raise FloatingPointError("The data and the factor give no positive definite precision.")
+    return Gaussian(torch.cholesky_solve(eta[:, None], root)[:, 0], torch.cholesky_inverse(root))
+
+
+def _checked_targets(targets: Tensor, likelihood: Likelihood, layer: Layer) -> Tensor:
+    if likelihood not in ("gaussian", "logistic", "softmax"):
+        raise UserError(f"Unknown likelihood {likelihood!r}: choose gaussian, logistic or softmax.")
+    if (likelihood == "softmax") != (layer.outputs > 1):
+        raise UserError(f"The {likelihood} likelihood cannot have outputs={layer.outputs}.")
+    if targets.shape != (layer.rows,):
+        raise UserError(f"Expected {layer.rows} targets in a vector, not {tuple(targets.shape)}.")
+    targets = targets.detach().to("cpu", torch.float64)
+    if not targets.isfinite().all():
+        raise UserError("The targets hold a value that is not finite.")
+    if likelihood == "gaussian":
+        return targets
+    last = max(layer.outputs - 1, 1)
+    if not torch.equal(targets, targets.round().clamp(0, last)):
+        raise UserError(f"The targets must be whole class numbers from 0 to {last}.")
+    return targets.long()

@@ -1,0 +1,103 @@
+"""A row's expected loss when its logits are Gaussian, with the derivatives that Newton needs.
+
+Each rule takes the logits' mean [N, C] and covariance [N, C, C], and the targets [N].
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Expectation(NamedTuple):
+    loss: Tensor  # [N]
+    gradient: Tensor  # [N, C]: the loss's derivative in the mean
+    curvature: Tensor  # [N, C, C]: twice its derivative in the covariance, the expected Hessian
+
+
+class Logistic:
+    """The Bernoulli loss by quadrature, accurate to about 1e-11 at any variance.
+
+    Gauss-Hermite nodes step over the sigmoid's bend once the logit's deviation is well above 1,
+    as it is under a wide prior or on unscaled features. There the two distributions swap roles:
+    softplus(z) = E max(z − l, 0) for a logistic l, so z integrates in closed form and the
+    trapezoid rule takes l.
+    """
+
+    def __init__(self) -> None:
+        nodes, weights = np.polynomial.hermite_e.hermegauss(32)
+        self._nodes, self._weights = torch.tensor(nodes), torch.tensor(weights / weights.sum())
+        self._grid = 0.6 * torch.arange(-50, 51, dtype=torch.float64)
+        self._density = 0.6 * self._grid.sigmoid() * (-self._grid).sigmoid()
+        self.points = len(self._grid)
+
+    def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
+        # The loss is softplus of the logit against the true class.
+        sign = 1 - 2 * targets.double()
+        against, deviation = sign[:, None] * mean, covariance[:, 0].clamp_min(0).sqrt()
+        narrow = deviation[:, 0] <= 1
+        result = mean.new_empty(3, len(mean))
+        result[:, narrow] = self._narrow(against[narrow], deviation[narrow])
+        result[:, ~narrow] = self._wide(against[~narrow], deviation[~narrow])
+        return Expectation(result[0], (sign * result[1])[:, None], result[2, :, None, None])
+
+    def _narrow(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        logits = mean + deviation * self._nodes
+        chance = logits.sigmoid()
+        terms = torch.nn.functional.softplus(logits, threshold=40), chance, chance * (1 - chance)
+        return torch.stack([term @ self._weights for term in terms])
+
+    def _wide(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        score = (mean - self._grid) / deviation
+        below = torch.special.ndtr(score)
+        height = (-0.5 * score.square()).exp() / math.sqrt(2 * math.pi)
+        terms = deviation * (score * below + height), below, height / deviation
+        return torch.stack([term @ self._density for term in terms])
+
+
+class Softmax:
+    """The cross-entropy, averaged over one fixed set of samples in logit space.
+
+    The derivatives are those of the sampled loss itself, so a line search can trust them. Every
+    row uses the same samples: sites that share a seed then share the pooled objective exactly.
+    """
+
+    def __init__(self, classes: int, seed: int) -> None:
+        # Softmax ignores a shift of all logits, so sample only the contrasts between them.
+        centring = torch.eye(classes, dtype=torch.float64) - 1 / classes
+        self._contrasts = torch.linalg.qr(centring[:, 1:]).Q
+        pairs = 1 << (8 * classes - 1).bit_length()
+        sobol = torch.quasirandom.SobolEngine(classes - 1, scramble=True, seed=seed)
+        half = torch.special.ndtri(sobol.draw(pairs, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)).T
+        # Whitened and antithetic, the samples are exact for a loss that is cubic across q.
+        root = torch.linalg.cholesky(half @ half.T / pairs)
+        half = torch.linalg.solve_triangular(root, half, upper=False)
+        self._noise = torch.cat([half, -half], dim=1)
+        self.points = 2 * pairs
+
+    def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
+        contrasts, rows = self._contrasts, torch.arange(len(mean))
+        spread = contrasts.T @ covariance @ contrasts
+        # A row of zeros has no variance at all, and so no Cholesky factor.
+        diagonal = spread.diagonal(dim1=1, dim2=2)
+        diagonal += 1e-12 * (1 + diagonal.mean(1, keepdim=True))
+        root, failed = torch.linalg.cholesky_ex(spread)
+
+        logits = (contrasts @ root @ self._noise).add_(mean[:, :, None])
+        top = logits.amax(1, keepdim=True)
+        chance = logits.sub_(top).clamp_min_(-100).exp_()  # denormal numbers are slow
+        total = chance.sum(1, keepdim=True)
+        chance /= total
+        loss = (total.log_() + top).mean((1, 2)) - mean[rows, targets]
+        gradient = chance.mean(2)
+        gradient[rows, targets] -= 1
+
+        # Carry the derivative in the Cholesky factor back to the covariance.
+        lower = (root.mT @ contrasts.T @ (chance @ self._noise.T / self.points)).tril()
+        back = torch.linalg.solve_triangular(root, contrasts.T, upper=False)
+        curvature = back.mT @ (lower + lower.tril(-1).mT) @ back
+        return Expectation(loss.masked_fill(failed > 0, math.inf), gradient, curvature)
