@@ -1,0 +1,209 @@
+"""Delimited text and workbooks as numbered rows of text."""
+
+import codecs
+import csv
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Literal
+
+from bayesfed.errors import UserError
+from bayesfed.tasks.tables.column import AMBIGUOUS
+from bayesfed.tasks.tables.options import DECIMALS, DELIMITERS, TableOptions
+from bayesfed.tasks.tables.text import fold, listed, name_key, number_label, quoted
+
+Row = tuple[int, list[str]]
+HEADER_SEARCH = 50
+_BLOCK = 1 << 20
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def file_format(path: Path) -> Literal["text", "xlsx", "parquet"]:
+    """Go by the first bytes, since exports often carry the wrong extension."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    with reading(path), path.open("rb") as file:
+        start = file.read(8)
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    if start.startswith(b"PK\x03\x04"):
+        return "xlsx"
+    if start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF", b"\x93NUMPY")):
+        raise UserError(
+            f"{path} is not in a format that can be read. Save it as CSV, TSV, Parquet or xlsx, "
+            "without compression or a password."
+        )
+    return "text"
+
+
+@contextmanager
+def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
+    """Turn a failure to read, or a library's complaint about damage, into the user's error."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, *damage) as cause:
+        raise UserError(f"{path} cannot be read: {cause}") from None
+
+
+def count_lines(path: Path) -> int:
+    with reading(path), path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(_BLOCK), b""))
+
+
+def text_rows(
+    path: Path, options: TableOptions, notes: list[str]
+) -> tuple[str, Generator[Row, None, None]]:
+    """The file's delimiter, and its rows."""
+    encoding = _encoding(path, options, notes)
+    with closing(_lines(path, encoding)) as lines:
+        sample = list(islice(lines, 4 * HEADER_SEARCH))
+    if sample and "\0" in sample[0]:
+        raise UserError(f"{path} is not text, or is UTF-16 and needs data.encoding=utf-16-le.")
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE) if sample else None
+    delimiter = DELIMITERS.get(options.delimiter, options.delimiter)
+    if delimiter in ("", "auto"):
+        delimiter = declared[1] if declared else _delimiter(sample)
+
+    def rows() -> Generator[Row, None, None]:
+        line = 1
+        with closing(_lines(path, encoding)) as lines:
+            source = chain(["\n"], islice(lines, 1, None)) if declared else lines
+            reader = _reader(source, delimiter, strict=True)
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as cause:
+                raise UserError(
+                    f"{path}, row {line}: a quotation mark is unclosed or misplaced, or a cell "
+                    f"is too long ({cause})."
+                ) from None
+
+    return delimiter, rows()
+
+
+def _encoding(path: Path, options: TableOptions, notes: list[str]) -> str:
+    with reading(path), path.open("rb") as file:
+        start = file.read(4)
+        for mark, encoding in _MARKS.items():
+            if start.startswith(mark):
+                return encoding
+    if options.encoding not in ("", "auto"):
+        return options.encoding
+    try:
+        with reading(path), path.open(encoding="utf-8") as text:
+            while text.read(_BLOCK):
+                pass
+    except UnicodeDecodeError:
+        notes.append(f"{path} is not UTF-8 and is read as Windows-1252; see data.encoding.")
+        return "cp1252"
+    return "utf-8"
+
+
+def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
+    try:
+        with reading(path), path.open(encoding=encoding) as file:
+            for line in file:
+                yield line.rstrip(" \n\x1a") + "\n"
+    except UnicodeError:
+        raise UserError(f"{path} is not {encoding} text. Set data.encoding.") from None
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _delimiter(sample: list[str]) -> str:
+    """Choose the delimiter under which the most rows are equally wide.
+
+    The comma loses ties, because decimal commas can make rows equally wide too.
+    """
+
+    def score(delimiter: str) -> int:
+        try:
+            rows = [row for row in _reader(sample, delimiter, strict=False) if any(row)]
+        except csv.Error:
+            return 0
+        widths = Counter(len(row) for row in rows)
+        if not rows or (len(rows) > 2 and all(len(row) == 1 for row in rows[-2:]) and _few(widths)):
+            return 0
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    best = max("\t;|,", key=score)
+    if score(best):
+        return best
+    filled = sum(bool(line.strip()) for line in sample)
+    return " " if score(" ") > max(filled / 2, 1) else ","
+
+
+def _few(widths: Counter[int]) -> bool:
+    return widths[1] > widths.total() / 2
+
+
+def workbook_rows(
+    path: Path, options: TableOptions, expected: Collection[str], notes: list[str]
+) -> Generator[Row, None, None]:
+    """The rows of the sheet that `data.sheet` names, or else of the one with the table."""
+    import openpyxl  # Slow to import, and most runs never meet a workbook.
+
+    damage = (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError)
+    mark = DECIMALS.get(options.decimal, ".")
+    with reading(path, *damage), path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        with closing(book):
+            sheet = _sheet(path, book.worksheets, options.sheet, expected, notes)
+            for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+                yield line, [_cell(value, mark) for value in values]
+
+
+def _sheet(
+    path: Path, sheets: list[Any], wanted: str, expected: Collection[str], notes: list[str]
+) -> Any:
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
+    titles = listed(sheet.title for sheet in sheets)
+    if wanted not in ("", "auto"):
+        for sheet in sheets:
+            if fold(sheet.title) == fold(wanted):
+                return sheet
+        raise UserError(f"{path} has no sheet {quoted(wanted)} (data.sheet). It has {titles}.")
+    if len(sheets) == 1:
+        return sheets[0]
+
+    def score(sheet: Any) -> tuple[bool, int, bool]:
+        rows = [
+            {name_key(str(value)) for value in row if value is not None}
+            for row in sheet.iter_rows(max_row=HEADER_SEARCH, values_only=True)
+        ]
+        hits = max((len(row.intersection(expected)) for row in rows), default=0)
+        return any(rows) and sheet.sheet_state == "visible", hits, any(rows)
+
+    scores = [score(sheet) for sheet in sheets]
+    if not sheets or (scores.count(max(scores)) > 1 and any(max(scores))):
+        raise UserError(f"{path} has the sheets {titles}. Choose one with data.sheet.")
+    best = sheets[scores.index(max(scores))]
+    if sum(filled for _, _, filled in scores) > 1:
+        notes.append(f"{path}: only the sheet {quoted(best.title)} is read; see data.sheet.")
+    return best
+
+
+def _cell(value: object, mark: str) -> str:
+    if isinstance(value, float):
+        text = number_label(value).replace(".", mark)
+        # A fourth decimal keeps 1.234 from looking like a thousand.
+        return text + "0" if re.fullmatch(AMBIGUOUS, text) else text
+    return "" if value is None else str(value)
