@@ -16,7 +16,7 @@ from bayesfed.errors import UserError
 from bayesfed.optim.newton_layer import Layer
 from bayesfed.optim.newton_likelihoods import Logistic, Softmax
 from bayesfed.optim.newton_search import Objective, minimise
-from bayesfed.posterior.gaussian import Gaussian, Natural, invert, is_positive
+from bayesfed.posterior.gaussian import Gaussian, Natural
 
 Likelihood = Literal["gaussian", "logistic", "softmax"]
 
@@ -72,8 +72,7 @@ def solve(
         variance = layer.inward(start.variance if start.full else start.variance.diag())
         result = minimise(
             Objective(layer, targets, rule, weight, factor),
-            layer.inward(start.mean),
-            invert(variance) if is_positive(variance) else None,
+            Gaussian(layer.inward(start.mean), variance),
             iterations,
             tolerance,
         )
