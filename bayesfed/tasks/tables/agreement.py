@@ -208,7 +208,7 @@ def _target(
                 f"{source}. Set data.task, and check that the sites code it alike."
             )
     column = {site: own.target for site, own in sites.items()}
-    fields: dict[str, Any] = {"task": task, "target": name}
+    fields: dict[str, Any] = {"task": task, "target": name, "classes": [], "class_counts": []}
     if task == "classification":
         counts = _sides(name, sites, options) if options.positive else _classes(name, sites, notes)
         return fields | {"classes": list(counts), "class_counts": list(counts.values())}

@@ -205,6 +205,9 @@ def parse(
 def _number(text: str, decimal: str) -> float | None:
     if text in _INFINITIES:
         return -np.inf if text.startswith("-") else np.inf
+    # Accounts write negatives as (1.5) or 1.5-. A bare (2) or 2- may be a note or a grade.
+    if negative := re.fullmatch(r"\((\d[\d ']*[.,][\d.,]+)\)|(\d[\d ']*[.,][\d.,]+)-", text):
+        return _number(f"-{negative[1] or negative[2]}", decimal)
     if decimal in ("", ".?") and re.fullmatch(AMBIGUOUS, text) and ("," in text or not decimal):
         raise ValueError(
             "could have a decimal mark or a thousands mark. "

@@ -20,7 +20,7 @@ from bayesfed.tasks.tables.options import (
     positive_test,
 )
 from bayesfed.tasks.tables.table import Table, indices
-from bayesfed.tasks.tables.text import label_key, label_order, name_key, quoted
+from bayesfed.tasks.tables.text import label_key, label_order, listed, name_key, quoted
 
 OTHER = "(other)"
 
@@ -85,6 +85,8 @@ class TableDescription(Record):
             raise ValueError("a count exceeds the number of rows")
         if self.target.kind not in ("number", "category"):
             raise ValueError("the target is neither numbers nor classes")
+        if self.positives is not None and self.task == "regression":
+            raise ValueError("a regression target has no positive rows")
         return self
 
 
@@ -93,8 +95,9 @@ def conceal(table: Table, options: TableOptions, rows: ArrayLike) -> Table:
 
     Categories under `data.min-category-count` become "(other)". If that, or being missing, is
     itself so rare, those rows join the commonest category: any encoding of their own, even all
-    zeros, could be solved for in X'X. Likewise a few numbers in an empty column are dropped, and a
-    few gaps in a full one take its mean. Rows outside `rows` stay as they are.
+    zeros, could be solved for in X'X. Likewise a few numbers in an empty column are dropped, a few
+    gaps in a full one take its mean, and a few exceptions in a constant one take the constant.
+    Rows outside `rows` stay as they are. The result's notes say which columns changed.
     """
     chosen = indices(rows)
     people = _People(table, chosen, options.min_category_count)
@@ -104,7 +107,14 @@ def conceal(table: Table, options: TableOptions, rows: ArrayLike) -> Table:
         )
         for key, column in table.columns.items()
     }
-    return replace(table, columns=columns)
+    notes = list(table.notes)
+    if changed := [own.name for key, own in columns.items() if own is not table.columns[key]]:
+        notes.append(
+            f"{table.origin.file}: in {listed(changed)}, values or gaps too rare to hide an "
+            f"individual are merged for training (data.min-category-count="
+            f"{options.min_category_count})."
+        )
+    return replace(table, columns=columns, notes=notes)
 
 
 def describe(table: Table, options: TableOptions, rows: ArrayLike) -> TableDescription:
@@ -176,15 +186,22 @@ class _People:
 
 
 def _conceal_numbers(column: Column, rows: Ints, people: _People) -> Column:
-    gaps = np.isnan(column.numbers[rows])
+    own = column.numbers[rows]
+    gaps = np.isnan(own)
     if people.few(~gaps):
-        fill, where = np.nan, rows
-    elif people.few(gaps) and (moments := _moments(column.numbers[rows])):
-        fill, where = moments.mean, rows[gaps]
-    else:
+        own[:] = np.nan
+    elif not gaps.all():
+        # A 0/1 flag that one patient has is a rare category in all but name.
+        values, counts = np.unique(own[~gaps], return_counts=True)
+        usual = values[counts.argmax()]
+        if people.few(~gaps & (own != usual)) and not people.few(own == usual):
+            own[~gaps] = usual
+        if people.few(gaps) and (moments := _moments(own)):
+            own[gaps] = moments.mean
+    if np.array_equal(own, column.numbers[rows], equal_nan=True):
         return column
     numbers = column.numbers.copy()
-    numbers[where] = fill
+    numbers[rows] = own
     return replace(column, numbers=numbers)
 
 
@@ -194,12 +211,15 @@ def _conceal_categories(column: Column, rows: Ints, people: _People) -> Column:
     if OTHER not in keys:
         labels, keys = [*labels, OTHER], [*keys, OTHER]
     gap = len(labels)
-    own = np.where(codes[rows] < 0, gap, codes[rows])
+    original = np.where(codes[rows] < 0, gap, codes[rows])
+    own = original.copy()
     own[~people.enough(own, gap + 1)[own] & (own != gap)] = keys.index(OTHER)
     enough = people.enough(own, gap + 1)
     sizes = np.bincount(own, minlength=gap + 1) * enough
-    commonest = min(range(gap + 1), key=lambda i: (-sizes[i], i != gap and keys[i] or ""))
+    commonest = min(range(gap + 1), key=lambda i: (-sizes[i], "" if i == gap else keys[i]))
     own[~enough[own]] = commonest if enough.any() else gap
+    if np.array_equal(own, original):
+        return column
     codes[rows] = np.where(own == gap, -1, own)
     return Column(column.name, np.full(len(codes), np.nan), codes.astype(np.int32), tuple(labels))
 

@@ -47,10 +47,10 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
         if named_as_id and distinct > 10:
             notes.append(f"{where} looks like an identifier and is left out. {advice}.")
             return _blank(column), "identifier"
-        if distinct == len(values) > 20 and (np.ptp(values) < distinct or (values > 0).all()):
-            steps = np.diff(values)
-            if np.ptp(values) < distinct or (steps > 0).all():
-                notes.append(f"{where} is used as a number, but may be an identifier. {advice}.")
+        if distinct == len(values) > 20 and (
+            np.ptp(values) < distinct or (np.diff(values) > 0).all()
+        ):
+            notes.append(f"{where} is used as a number, but may be an ID. {advice}.")
         column.require_numbers(origin, f", or list {quoted(column.name)} in data.categorical")
         return _without_words(column), "number"
 
@@ -75,7 +75,7 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
     elif (
         len(labels) > MAX_CATEGORIES
         or len(labels) > max(20, (codes >= 0).sum() / 2)
-        or (named_as_id and len(labels) > 1)
+        or (named_as_id and len(labels) > 2)
         or max(map(len, labels)) > MAX_TEXT
     ):
         notes.append(
@@ -137,7 +137,7 @@ def _is_numbers(column: Column) -> bool:
     if not len(numbers):
         return not (column.codes >= 0).any()
     stray = column.codes[column.stray_words()]
-    return len(numbers) >= len(stray) or len(np.unique(numbers)) > len(np.unique(stray))
+    return len(numbers) >= len(stray) or len(np.unique(numbers)) > min(len(np.unique(stray)), 10)
 
 
 def _mostly(pattern: re.Pattern[str], labels: list[str]) -> bool:

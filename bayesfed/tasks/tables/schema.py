@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from bayesfed.errors import UserError
-from bayesfed.tasks.tables.column import Column, Floats, Ints, Origin
+from bayesfed.tasks.tables.column import Column, Floats, Ints, Mask, Origin
 from bayesfed.tasks.tables.description import OTHER, Record
 from bayesfed.tasks.tables.kinds import Task
 from bayesfed.tasks.tables.options import missing_marks, positive_test
@@ -47,17 +47,17 @@ class TableSchema(Record):
     format: Literal[1] = 1
     task: Task
     target: str
-    classes: list[str] = []
-    class_counts: list[int] = []
+    classes: list[str]
+    class_counts: list[int]
     target_mean: float = 0.0
     target_scale: Annotated[float, Field(gt=0)] = 1.0
     features: Annotated[list[Feature], Field(min_length=1)]
-    levels: dict[str, list[str]] = {}
+    levels: dict[str, list[str]]
     positive: str = ""
     missing: str = ""
     id_column: str = ""
-    layouts: list[list[str]] = []
-    notes: list[str] = []
+    layouts: list[list[str]]
+    notes: list[str]
 
     @cached_property
     def inputs(self) -> dict[str, list[int]]:
@@ -142,7 +142,7 @@ class TableSchema(Record):
 
     def _categories(
         self, name: str, column: Column, origin: Origin, notes: list[str]
-    ) -> tuple[Ints, np.ndarray]:
+    ) -> tuple[Ints, Mask]:
         """Each row's index among the levels (-1 for a gap), and the rows that fit no level."""
         index = {label_key(level): i for i, level in enumerate(self.levels[name])}
         codes, labels = column.labels()

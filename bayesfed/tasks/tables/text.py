@@ -31,7 +31,7 @@ def label_key(label: str) -> str:
     number = plain_number(key)
     if number is not None:
         return number_label(number)
-    return key.removesuffix(".") or key
+    return re.sub(r"(?<=[^\d.])\.$", "", key)
 
 
 def label_order(label: str) -> tuple[bool, float, str]:
