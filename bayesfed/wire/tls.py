@@ -1,0 +1,157 @@
+"""Addresses and TLS files: what both ends check before they open a socket."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import NameOID
+
+from bayesfed.errors import UserError
+
+REVOKED_FILE = "revoked.crl"
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]+)):([0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class TlsFiles:
+    """One party's PEM files. Only a server reads `revoked`.
+
+    If `revoked` is None, a `revoked.crl` beside `ca` is used when there is one, so that a
+    forgotten setting does not let a revoked site back in.
+    """
+
+    ca: Path
+    cert: Path
+    key: Path
+    revoked: Path | None = None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The host, without brackets, and the port of HOST:PORT."""
+    match = _ADDRESS.fullmatch(address)
+    if match is None or int(match[3]) > 65535 or not _is_host(match[1] or match[2]):
+        raise UserError(
+            f"{address!r} is not an address: write HOST:PORT with a port up to 65535, "
+            "such as 127.0.0.1:9092 or [::1]:9092"
+        )
+    return match[1] or match[2], int(match[3])
+
+
+def _is_host(host: str) -> bool:
+    return all(0 < len(label) < 64 for label in host.removesuffix(".").split("."))
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` is this machine by its spelling. DNS is not asked, since it can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_transport(address: str, tls: TlsFiles | None, insecure: bool) -> None:
+    """Raise `UserError` unless `address` may be used with these files, or with none."""
+    host, _ = split_address(address)
+    if tls is None:
+        if not insecure and not is_loopback(host):
+            raise UserError(
+                f"{address} is not a loopback address, so it needs TLS: set tls.ca, tls.cert and "
+                "tls.key (`bayesfed certs init` makes them), or pass --insecure for plain text"
+            )
+        return
+    if insecure:
+        raise UserError("--insecure asks for plain text, but tls.* is set: drop one of them")
+    authorities = read_certificates(tls.ca, "tls.ca")
+    certificate = read_certificates(tls.cert, "tls.cert")[0]
+    if read_key(tls.key, "tls.key").public_key() != certificate.public_key():
+        raise UserError(f"tls.key ({tls.key}) is not the key of tls.cert ({tls.cert})")
+    issuers = [authority for authority in authorities if issued_by(certificate, authority)]
+    if not issuers:
+        raise UserError(f"tls.cert ({tls.cert}) was not issued by tls.ca ({tls.ca})")
+    if all(problems := [date_problem(issuer) for issuer in issuers]):
+        raise UserError(f"tls.ca ({tls.ca}) {problems[0]}")
+    if problem := date_problem(certificate):
+        raise UserError(f"tls.cert ({tls.cert}) {problem}")
+    if tls.revoked is not None:
+        read_revoked(tls.revoked, authorities)
+
+
+def check_purpose(tls: TlsFiles, *, server: bool) -> None:
+    """Catch a site's certificate given to a server, or the reverse, before any peer has to."""
+    oids = x509.ExtendedKeyUsageOID
+    extensions = read_certificates(tls.cert, "tls.cert")[0].extensions
+    try:
+        purposes = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+    except x509.ExtensionNotFound:
+        return
+    if (oids.SERVER_AUTH if server else oids.CLIENT_AUTH) not in purposes:
+        role = "server" if server else "site"
+        raise UserError(f"tls.cert ({tls.cert}) is not a {role}'s certificate")
+
+
+def read_file(path: Path, label: str) -> bytes:
+    """The bytes of `path`, which an error calls `label`."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {label} ({path}): {error.strerror}") from error
+
+
+def read_certificates(path: Path, label: str) -> list[x509.Certificate]:
+    data = read_file(path, label)
+    try:
+        return x509.load_pem_x509_certificates(data)
+    except (ValueError, x509.InvalidVersion) as error:
+        raise UserError(f"{label} ({path}) is not a PEM certificate") from error
+
+
+def read_key(path: Path, label: str) -> PrivateKeyTypes:
+    data = read_file(path, label)
+    try:
+        return load_pem_private_key(data, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise UserError(f"{label} ({path}) is not a PEM private key without a password") from error
+
+
+def read_revoked(path: Path, authorities: list[x509.Certificate]) -> x509.CertificateRevocationList:
+    """The revocation list at `path`, which one of `authorities` must have signed."""
+    data = read_file(path, "tls.revoked")
+    try:
+        revoked = x509.load_pem_x509_crl(data)
+    except (ValueError, x509.InvalidVersion) as error:
+        raise UserError(f"tls.revoked ({path}) is not a PEM revocation list") from error
+    keys = [authority.public_key() for authority in authorities]
+    if not any(revoked.is_signature_valid(key) for key in keys):  # type: ignore[arg-type]
+        raise UserError(f"tls.revoked ({path}) was not signed by tls.ca")
+    return revoked
+
+
+def issued_by(certificate: x509.Certificate, authority: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def date_problem(certificate: x509.Certificate) -> str | None:
+    """Why `certificate` is not valid now, as the end of a sentence; None if it is."""
+    now = datetime.now(UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"
+    if now < certificate.not_valid_before_utc:
+        start = f"{certificate.not_valid_before_utc:%Y-%m-%d %H:%M}"
+        return f"is not valid until {start} UTC: check this machine's clock"
+    return None
+
+
+def common_name(subject: x509.Name) -> str:
+    """The name in a certificate or request; empty unless there is exactly one."""
+    names = subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return str(names[0].value) if len(names) == 1 else ""

@@ -1,0 +1,1 @@
+"""Version 1 of the protocol. `proto/generate.py` writes the other files here."""
