@@ -45,6 +45,7 @@ def solve(
 
     The factor's precision may be indefinite. A classification loss grows only linearly, so the
     answer is then a local minimum, and the search may run past `iterations` to be sure of one.
+    Where there is none, halve `ess` and average the factor with the point to be held near.
 
     Raises:
         FloatingPointError: if no proper Gaussian solves the problem.

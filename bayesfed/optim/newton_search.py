@@ -188,7 +188,7 @@ def _quasi_newton(objective: Objective, point: Point, iterations: int, tolerance
                 break
             # Go to the bottom of the parabola through the two values, within reason.
             rate *= min(0.5, max(0.1, rate * slope / (2 * (rise + rate * slope))))
-            if rate < _SMALLEST_RATE:
+            if rate < _SMALLEST_RATE or rate * slope < point.rounding:
                 return point
         following = pack(trial.by_mean, trial.by_root)
         change = following - gradient

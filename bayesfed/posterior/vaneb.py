@@ -3,7 +3,8 @@
 Site k reports x_k ~ N(θ_k, V_k(θ_k)), and the θ_k share an unknown prior Σ π_j·δ(a_j). The prior
 is fitted by a pseudo-EM, which holds P = V⁻¹ still while it moves the atoms:
 
-    r_kj ∝ π_j·N(x_k; a_j, V_k(a_j));    π_j = mean_k r_kj;    a_j = Σ_k r_kj·P_kj·x_k / Σ_k r_kj·P_kj
+    r_kj ∝ π_j·N(x_k; a_j, V_k(a_j));    π_j = mean_k r_kj
+    a_j = Σ_k r_kj·P_kj·x_k / Σ_k r_kj·P_kj
 
 These equations are our reading of a summary of the paper; blocks and the choice of first atoms
 are ours. Inside, arrays are [block, site or atom, coordinate within the block].
