@@ -73,10 +73,15 @@ class Softmax:
         pairs = 1 << (8 * classes - 1).bit_length()
         sobol = torch.quasirandom.SobolEngine(classes - 1, scramble=True, seed=seed)
         half = torch.special.ndtri(sobol.draw(pairs, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)).T
+        # On separable data the loss lies in the tails. Plain samples miss them, and the search
+        # then widens q unpunished, so draw wide and weight back.
+        widening = 1 + 2 / math.sqrt(classes - 1)
+        weights = (half.square().sum(0) * (1 - widening) / 2).softmax(0)
         # Whitened and antithetic, the samples are exact for a loss that is cubic across q.
-        root = torch.linalg.cholesky(half @ half.T / pairs)
+        root = torch.linalg.cholesky((half * weights) @ half.T)
         half = torch.linalg.solve_triangular(root, half, upper=False)
         self._noise = torch.cat([half, -half], dim=1)
+        self._weights = weights.repeat(2) / 2
         self.points = 2 * pairs
 
     def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
@@ -91,13 +96,13 @@ class Softmax:
         top = logits.amax(1, keepdim=True)
         chance = logits.sub_(top).clamp_min_(-100).exp_()  # denormal numbers are slow
         total = chance.sum(1, keepdim=True)
-        chance /= total
-        loss = (total.log_() + top).mean((1, 2)) - mean[rows, targets]
-        gradient = chance.mean(2)
+        chance *= self._weights / total
+        loss = (total.log_() + top)[:, 0] @ self._weights - mean[rows, targets]
+        gradient = chance.sum(2)
         gradient[rows, targets] -= 1
 
         # Carry the derivative in the Cholesky factor back to the covariance.
-        lower = (root.mT @ contrasts.T @ (chance @ self._noise.T / self.points)).tril()
+        lower = (root.mT @ contrasts.T @ (chance @ self._noise.T)).tril()
         back = torch.linalg.solve_triangular(root, contrasts.T, upper=False)
         curvature = back.mT @ (lower + lower.tril(-1).mT) @ back
         return Expectation(loss.masked_fill(failed > 0, math.inf), gradient, curvature)

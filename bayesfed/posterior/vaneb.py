@@ -253,7 +253,7 @@ def _exp_(logs: Tensor) -> Tensor:
 def _fold(value: Tensor, block: int) -> Tensor:
     """[..., D] to [blocks, ..., block], with a short last block padded by zeros."""
     value = torch.nn.functional.pad(value, (0, -value.shape[-1] % block))
-    return value.unflatten(-1, (-1, block)).movedim(-2, 0).contiguous()
+    return torch.unflatten(value, -1, (-1, block)).movedim(-2, 0).contiguous()
 
 
 def _unfold(value: Tensor, size: int) -> Tensor:
