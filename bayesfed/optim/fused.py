@@ -251,18 +251,12 @@ class FusedIVON(Optimizer):
             if not self._posed:
                 block.set_prior(group["ess"], group["weight_decay"])
             scale = group["hess_init"] + group["weight_decay"] if self.rescale_lr else 1.0
-            block.kernels.configure(
-                Settings(
-                    lr=float(group["lr"]) * scale,
-                    ess=group["ess"],
-                    momentum_rate=1 - group["beta1"],
-                    precision_rate=1 - group["beta2"],
-                    clip=group["clip_radius"],
-                    floor=self._floor,
-                    fisher_scale=self._fisher_scale,
-                    debias=self.debias,
-                )
-            )
+            rates = (1 - group["beta1"], 1 - group["beta2"])
+            limits = (group["clip_radius"], self._floor)
+            lr = float(group["lr"]) * scale
+            settings = (lr, group["ess"], *rates, *limits, self._fisher_scale, self.debias)
+            if settings != block.kernels.settings:
+                block.kernels.configure(Settings(*settings))
 
     def _key(self, group: int) -> int:
         """Name the noise of a group. Processes that average their draws must not share it."""

@@ -13,6 +13,9 @@ from torch import Tensor
 # rounding then keeps it there for good. Below this size it is set to 0.
 NEGLIGIBLE = 1e-30
 
+# Pairs of normals that the fused kernels draw from one block of their counter-based generator.
+CHUNK = 512
+
 
 @dataclass(frozen=True, eq=False)
 class Buffers:
@@ -54,6 +57,7 @@ class Kernels:
 
     def __init__(self, buffers: Buffers) -> None:
         self.buffers = buffers
+        self.settings = Settings(0, 0, 0, 0, 0, 0, 0, False)
 
     def reset(self, key: int, counts: Counts) -> None:
         """Continue from `counts`, with the noise that the 63-bit `key` names."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import float32, int32, uint32
 from numpy.typing import NDArray
 
-from bayesfed.optim.kernels import NEGLIGIBLE, Buffers, Kernels, Settings
+from bayesfed.optim.kernels import CHUNK, NEGLIGIBLE, Buffers, Kernels, Settings
 
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,12 +59,24 @@ def threefry(a: uint32, b: uint32, key0: uint32, key1: uint32) -> tuple[uint32, 
 
 
 @_inlined
-def box_muller(a: uint32, b: uint32) -> tuple[float32, float32]:
-    """Turn 64 random bits into two standard normals, which reach out to 6.66.
+def _stream(start: uint32, i: int) -> uint32:
+    """Return word i of a chunk: a Weyl sequence through Chris Wellons's lowbias32 hash.
 
-    Series stand in for log, sin and cos, since calls to those would not vectorise.
+    Threefry picks each chunk's start. Running it for every word would cost four times as much.
     """
-    # The uniform u = (a//2 + ½)/2³¹ is split as 2^exponent·x with x in [√½, √2).
+    x = uint32(start + uint32(uint32(i) * uint32(0x9E3779B9)))
+    x = uint32(uint32(x ^ (x >> 16)) * uint32(0x7FEB352D))
+    x = uint32(uint32(x ^ (x >> 15)) * uint32(0x846CA68B))
+    return uint32(x ^ (x >> 16))
+
+
+@_inlined
+def squared_radius(a: uint32) -> float32:
+    """Return Box-Muller's −2·log u for the uniform u = (a//2 + ½)/2³¹: at most 6.66².
+
+    Here and in `direction` a series stands in for a library call, which would not vectorise.
+    """
+    # Split u as 2^exponent·x with x in [√½, √2).
     bits = float32(float32(int32(a >> 1)) + float32(0.5)).view(int32)
     shifted = int32(bits - 0x3F3504F3)
     exponent = float32(int32((shifted >> 23) - 31))
@@ -72,35 +84,45 @@ def box_muller(a: uint32, b: uint32) -> tuple[float32, float32]:
     t = (x - float32(1)) / (x + float32(1))
     tt = t * t
     series = float32(-4) + tt * (float32(-4 / 3) + tt * (float32(-4 / 5) + tt * float32(-4 / 7)))
-    radius = np.sqrt(t * series + exponent * float32(-2 * math.log(2)))
+    return t * series + exponent * float32(-2 * math.log(2))
 
-    # An angle in ±π/2 comes from the upper bits of b; its lowest bit picks the half plane.
+
+@_inlined
+def direction(b: uint32) -> tuple[float32, float32]:
+    """Return a uniform point on the unit circle: an angle in ±π/2, mirrored if b is odd."""
     angle = float32(int32(b)) * float32(math.pi / 2**32)
     aa = angle * angle
     sin = float32(1 / 362880) + aa * float32(-1 / 39916800)
     sin = float32(-1 / 6) + aa * (float32(1 / 120) + aa * (float32(-1 / 5040) + aa * sin))
-    sin = angle + angle * aa * sin
     cos = float32(-1 / 720) + aa * (float32(1 / 40320) + aa * float32(-1 / 3628800))
     cos = float32(1) + aa * (float32(-1 / 2) + aa * (float32(1 / 24) + aa * cos))
     cos = uint32(float32(cos).view(uint32) ^ uint32(b << 31)).view(float32)
-    return radius * cos, radius * sin
+    return cos, angle + angle * aa * sin
 
 
 @_kernel
-def _sample(mean: Array, precision: Array, sample: Array, key: int, draw: int) -> None:
-    # Pair i goes to coordinates i and half + i, so that both are written in runs.
-    key0, key1 = uint32(key), uint32(key >> 32)
-    pairs = mean.size // 2
-    half = mean.size - pairs
-    upper_mean, upper_precision, upper_sample = mean[half:], precision[half:], sample[half:]
-    for i in range(pairs):
-        a, b = threefry(uint32(i), uint32(draw), key0, key1)
-        first, second = box_muller(a, b)
-        sample[i] = mean[i] + first / np.sqrt(precision[i])
-        upper_sample[i] = upper_mean[i] + second / np.sqrt(upper_precision[i])
-    if half > pairs:
-        a, b = threefry(uint32(pairs), uint32(draw), key0, key1)
-        sample[pairs] = mean[pairs] + box_muller(a, b)[0] / np.sqrt(precision[pairs])
+def _sample(
+    mean: Array, precision: Array, sample: Array, radii: Array, key: int, draw: int
+) -> None:
+    # Pair i goes to coordinates i and half + i, so that both are written in runs. Two short loops
+    # over a chunk overlap better in the processor than one long chain of dependent operations.
+    size, half = mean.size, (mean.size + 1) // 2
+    for chunk in range((half + CHUNK - 1) // CHUNK):
+        a, b = threefry(uint32(chunk), uint32(draw), uint32(key), uint32(key >> 32))
+        low, high = chunk * CHUNK, half + chunk * CHUNK
+        pairs = min(CHUNK, size - high)
+        for i in range(CHUNK):
+            radii[i] = squared_radius(_stream(a, i))
+        m0, s0, out0 = mean[low:], precision[low:], sample[low:]
+        m1, s1, out1 = mean[high:], precision[high:], sample[high:]
+        for i in range(pairs):
+            cos, sin = direction(_stream(b, i))
+            first = m0[i] + cos * np.sqrt(radii[i] / s0[i])
+            second = m1[i] + sin * np.sqrt(radii[i] / s1[i])
+            out0[i], out1[i] = first, second
+        if pairs < min(CHUNK, half - low):  # An odd size leaves half a pair.
+            cos, _ = direction(_stream(b, pairs))
+            out0[pairs] = m0[pairs] + cos * np.sqrt(radii[pairs] / s0[pairs])
 
 
 @_kernel
@@ -115,12 +137,12 @@ def _update(
     settings: Array,
     debias: float,
     averaged: bool,
-) -> tuple[int, int]:
+) -> tuple[uint32, uint32]:
     real = mean.dtype.type
     lr, ess, momentum_rate, precision_rate, clip, floor, fisher_scale, _ = settings
     fisher, fisher_weight = fisher_scale > 0, fisher_scale * ess * ess
     momentum_weight = real(ess * debias)
-    clipped = floored = 0
+    clipped = floored = uint32(0)
     for i in range(mean.size):
         m, s, g, theta, s_p = mean[i], precision[i], grad[i], sample[i], factor_precision[i]
         average = momentum[i] + momentum_rate * (g - momentum[i])
@@ -129,11 +151,11 @@ def _update(
         product = theta if averaged else g * (g if fisher else theta - m)
         change = precision_rate * (product * (fisher_weight if fisher else ess * s) + (s_p - s))
         s += change + real(0.5) * change * (change / s)
-        floored += s < floor
+        floored = uint32(floored + uint32(s < floor))
         s = floor if s < floor else s
 
         move = (momentum_weight * average + (s_p * m - factor_eta[i])) / s
-        clipped += abs(move) > clip
+        clipped = uint32(clipped + uint32(abs(move) > clip))
         move = clip if move > clip else move
         move = -clip if move < -clip else move
         mean[i], precision[i], momentum[i] = m - lr * move, s, average
@@ -145,29 +167,31 @@ class NumbaKernels(Kernels):
 
     def __init__(self, buffers: Buffers) -> None:
         super().__init__(buffers)
-        self._address = 0
-        self._arrays: dict[str, Array] = {}
+        self._radii = np.empty(CHUNK, float32)
+        self._addresses = (0, 0)
+        self._arrays: list[Array] = []
+        self._settings = np.zeros(len(Settings._fields), buffers.mean.numpy().dtype)
 
-    def _views(self) -> dict[str, Array]:
-        # `Module.share_memory` moves the mean's storage, and would leave an old view dangling.
-        address = self.buffers.mean.data_ptr() + self.buffers.sample.data_ptr()
-        if address != self._address:
-            self._address = address
-            self._arrays = {name: flat.numpy() for name, flat in vars(self.buffers).items()}
+    def _views(self) -> list[Array]:
+        """Return the buffers as arrays, in the order of their fields."""
+        # `Module.share_memory` moves the parameters' storage, and would leave old views dangling.
+        addresses = (self.buffers.mean.data_ptr(), self.buffers.sample.data_ptr())
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._arrays = [flat.numpy() for flat in vars(self.buffers).values()]
         return self._arrays
 
     def configure(self, settings: Settings) -> None:
         super().configure(settings)
-        self._settings = np.array(settings, self._views()["mean"].dtype)
+        self._settings[:] = settings
 
     def sample(self) -> None:
-        arrays = self._views()
-        _sample(arrays["mean"], arrays["precision"], arrays["sample"], self.key, self.draws)
+        mean, precision, _, _, _, sample, _ = self._views()
+        _sample(mean, precision, sample, self._radii, self.key, self.draws)
         self.draws += 1
 
     def update(self, averaged: bool) -> None:
-        clipped, floored = _update(
-            **self._views(), settings=self._settings, debias=self._next_debias(), averaged=averaged
-        )
-        self.clipped += clipped
-        self.floored += floored
+        arguments = (*self._views(), self._settings, self._next_debias(), averaged)
+        clipped, floored = _update(*cast(Any, arguments))
+        self.clipped += int(clipped)
+        self.floored += int(floored)

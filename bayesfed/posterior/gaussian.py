@@ -87,7 +87,8 @@ class Gaussian:
 
     @property
     def is_point(self) -> bool:
-        return not bool(self.variance.any())
+        # Any other Gaussian has positive variance throughout, so one entry tells.
+        return float(self.marginal_variance[0]) == 0
 
     @property
     def marginal_variance(self) -> Tensor:

@@ -74,6 +74,7 @@ SAVED = {
     "sep line": "sep=;\n" + GERMAN,
     "title": "Export of 3 May, ward 2\nTarget:,outcome\n\n" + CLEAN,
     "units": text([HEADER, ["(mg)", "[kg]", "", ""], *ROWS]),
+    "no units": text([HEADER, ["-", "-", "", ""], *ROWS]),
     "empty rows": CLEAN.replace("no\n", "no\n,,,\n\n  \n"),
     "total and footnote": CLEAN + "Total,1212,,\n\nSource: the ward\n",
     "repeated header": text([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
@@ -214,6 +215,16 @@ def test_prediction_keeps_ids_and_treats_each_row_alone(tmp_path):
         list(read_inputs(save(tmp_path, "ward,body mass\ncafé,1\n"), schema))
     with pytest.raises(UserError, match="row 2, column 'dose': 'low' is not a number"):
         list(read_inputs(save(tmp_path, "ward,body mass,dose\ncafé,1,low\n"), schema))
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["body mass\n1,5\n2\n", "My export\nbody mass\n1.5\n2\n", "A, b\nbody mass\n1.5\n2\n"],
+)
+def test_a_single_input_column(tmp_path, content):
+    _, schema = fit(save(tmp_path, CLEAN.replace(",,", ",1,")), replace(OPTIONS, drop="dose,ward"))
+    (batch,) = read_inputs(save(tmp_path, content), schema)
+    assert batch.features.tolist() == [[1.5], [2]]
 
 
 def test_a_file_of_several_chunks_is_read_exactly(tmp_path):

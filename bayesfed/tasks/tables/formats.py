@@ -4,7 +4,6 @@ import codecs
 import csv
 import re
 import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -50,11 +49,12 @@ def file_format(path: Path) -> Literal["text", "xlsx", "parquet"]:
 @contextmanager
 def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
     """Turn a failure to read, or a library's complaint about damage, into the user's error."""
+    failures: tuple[type[Exception], ...] = (OSError, *damage)
     try:
         yield
     except UserError:
         raise
-    except (OSError, *damage) as cause:
+    except failures as cause:
         raise UserError(f"{path} cannot be read: {cause}") from None
 
 
@@ -138,19 +138,18 @@ def _delimiter(sample: list[str]) -> str:
         except csv.Error:
             return 0
         widths = Counter(len(row) for row in rows)
-        if not rows or (len(rows) > 2 and all(len(row) == 1 for row in rows[-2:]) and _few(widths)):
-            return 0
+        if rows and len(rows[-1]) == 1 and 2 * widths[1] > len(rows):
+            return 0  # One column, under a title that happens to contain this character.
         return max((count for width, count in widths.items() if width > 1), default=0)
 
+    lines = [line.strip() for line in sample if line.strip()]
+    numbers = all(re.fullmatch(r"-?\d+(,\d+)?", line) for line in lines[1:])
+    if lines and numbers and "," not in lines[0] and any("," in line for line in lines):
+        return ";"  # One column with decimal commas.
     best = max("\t;|,", key=score)
     if score(best):
         return best
-    filled = sum(bool(line.strip()) for line in sample)
-    return " " if score(" ") > max(filled / 2, 1) else ","
-
-
-def _few(widths: Counter[int]) -> bool:
-    return widths[1] > widths.total() / 2
+    return " " if score(" ") > max(len(lines) / 2, 1) and " " in lines[-1] else ","
 
 
 def workbook_rows(
@@ -159,9 +158,9 @@ def workbook_rows(
     """The rows of the sheet that `data.sheet` names, or else of the one with the table."""
     import openpyxl  # Slow to import, and most runs never meet a workbook.
 
-    damage = (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError)
     mark = DECIMALS.get(options.decimal, ".")
-    with reading(path, *damage), path.open("rb") as file:
+    # A damaged workbook can fail in the archive, the XML or a cell, each with its own exceptions.
+    with reading(path, Exception), path.open("rb") as file:
         with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         with closing(book):

@@ -11,7 +11,7 @@ from bayesfed.tasks.tables.text import fold, label_key, listed, name_key
 
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|totale|totaal|sum|summe|gesamt):?\s*", re.IGNORECASE)
 _RULE = re.compile(r"[-=_+:| ]*(---|===|___)[-=_+:| ]*")
-_UNIT = re.compile(r"[(\[].*[)\]]|units?:?", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[](?![\d.,]+\)).*[)\]]|units?:?|-|", re.IGNORECASE)
 _NUMERIC = re.compile(r"[-+−]?[0-9., ']*[0-9][.,]?([eE][-+]?[0-9]+)?")
 
 
@@ -72,11 +72,17 @@ def find_header(
         names, first = top[start][1], start + 1
     if start:
         notes.append(f"{path}: the text above row {top[start][0]} is skipped.")
-    under = [cell.strip() for _, cells in top[first : first + 1] for cell in cells if cell.strip()]
-    if under and all(map(_UNIT.fullmatch, under)) and not any(re.search(r"\d,", c) for c in under):
+    if first + 1 < len(top) and _is_units(top[first][1], top[first + 1][1]):
         notes.append(f"{path}: row {top[first][0]} is taken for units and skipped.")
         first += 1
     return names, first
+
+
+def _is_units(cells: list[str], below: list[str]) -> bool:
+    """Whether a row has only bracketed units or dashes, some of them above numbers."""
+    return all(_UNIT.fullmatch(cell.strip()) for cell in cells) and any(
+        cell.strip() and is_numeric(number) for cell, number in zip(cells, below, strict=False)
+    )
 
 
 def number_columns(top: list[Row]) -> tuple[Sequence[str], int]:

@@ -1,0 +1,85 @@
+"""Defaults derived from what a run knows when it opens. No rule looks at a data set's name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bayesfed.errors import UserError
+from bayesfed.settings.keys import Settings
+
+MAX_FULL_DIMENSION = 2048
+"""A full covariance of this side is 32 MiB a message, and a Newton step takes about a second."""
+
+
+class Tuning(BaseModel):
+    """The value of every derived setting, under the name it has in `Settings`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    family: Literal["diagonal", "full", "isotropic"]
+    rounds: int
+    lr: float
+    temperature: float
+    prior_precision: float
+    penalty: float
+    damping: float
+    hess_init: float
+    beta2: float
+    clip: float
+    isotropic_precision: float
+
+    def into(self, settings: Settings) -> Settings:
+        return settings.model_copy(update=self.model_dump())
+
+
+def choose_family(settings: Settings, dimension: int, linear: bool) -> str:
+    """The posterior's family, for a model that is `linear` in its trainable weights or not."""
+    if settings.family == "full":
+        if not linear:
+            raise UserError(
+                "family=full needs a linear model, or one trainable nn.Linear as the last layer"
+                " of a frozen model, with the built-in loss"
+            )
+        if dimension > MAX_FULL_DIMENSION:
+            raise UserError(
+                f"family=full holds at most {MAX_FULL_DIMENSION:,} weights, and this model has"
+                f" {dimension:,}: use family=diagonal"
+            )
+    newton = settings.method in ("bayes-admm", "pvi", "local", "pooled")
+    fits = linear and dimension <= MAX_FULL_DIMENSION
+    return settings.family or ("full" if newton and fits else "diagonal")
+
+
+def derive(settings: Settings, rows: Collection[int], dimension: int, linear: bool) -> Tuning:
+    """Fill each "auto" from the sites' `rows` and the model's size."""
+    family = choose_family(settings, dimension, linear)
+    exact = family == "full" or (linear and family == "isotropic")
+    rounds = settings.rounds or (20 if family == "full" else 50)
+    total = sum(rows)
+    if settings.method == "pooled":
+        rows = [total]
+    # Steps that the site of an average row takes in the whole run.
+    steps = sum(n * math.ceil(n / settings.batch_size) for n in rows) / total
+    steps *= settings.local_epochs * rounds
+    adam = settings.method in ("fedavg", "fedprox", "pfedbayes") or family == "isotropic"
+    temperature = settings.temperature or (1.0 if exact or linear else 0.3)
+
+    derived: dict[str, Any] = {
+        "family": family,
+        "rounds": rounds,
+        "lr": (0.01 if linear else 0.001) if adam else 0.05,
+        "temperature": temperature,
+        "prior_precision": 1.0 if linear else 10.0,
+        "penalty": 1.0 if exact else 2.0,
+        "damping": 1 / len(rows) if settings.method == "pvi" else 1.0,
+        "hess_init": 0.1,
+        "beta2": 1 - min(0.01, 1.5 / steps),
+        "clip": 0.1,
+        "isotropic_precision": 0.1 * total / temperature,
+    }
+    chosen = {name: getattr(settings, name) for name in derived}
+    return Tuning(**derived | {name: v for name, v in chosen.items() if v is not None})

@@ -1,0 +1,89 @@
+"""Rows ready for a model, fetched on demand so that a large data set need not fit in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Inputs = Tensor | dict[str, Tensor]
+
+_BLOCK_BYTES = 32 * 2**20
+
+
+def each(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    if isinstance(inputs, Tensor):
+        return change(inputs)
+    return {name: change(tensor) for name, tensor in inputs.items()}
+
+
+def parts(inputs: Inputs) -> list[Tensor]:
+    return [inputs] if isinstance(inputs, Tensor) else list(inputs.values())
+
+
+def select(inputs: Inputs, rows: Tensor | slice) -> Inputs:
+    return each(inputs, lambda tensor: tensor[rows])
+
+
+def concatenate(pieces: Sequence[Inputs]) -> Inputs:
+    first = pieces[0]
+    joined = [torch.cat(same) for same in zip(*map(parts, pieces), strict=True)]
+    return joined[0] if isinstance(first, Tensor) else dict(zip(first, joined, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Encoded targets, and a way to fetch the encoded inputs at given positions."""
+
+    fetch: Callable[[Tensor], Inputs]
+    targets: Tensor
+
+    @classmethod
+    def of(cls, inputs: Inputs, targets: Tensor) -> Rows:
+        return cls(lambda positions: select(inputs, positions), targets)
+
+    @classmethod
+    def join(cls, pieces: Sequence[Rows]) -> Rows:
+        sizes = torch.tensor([len(piece) for piece in pieces])
+        ends = sizes.cumsum(0)
+
+        def fetch(positions: Tensor) -> Inputs:
+            owners = torch.bucketize(positions, ends, right=True)
+            inner = positions - (ends - sizes)[owners]
+            found = [pieces[k].fetch(inner[owners == k]) for k in owners.unique().tolist()]
+            return select(concatenate(found), owners.argsort(stable=True).argsort())
+
+        return cls(fetch, torch.cat([piece.targets for piece in pieces]))
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, positions: Tensor) -> Rows:
+        return Rows(lambda inner: self.fetch(positions[inner]), self.targets[positions])
+
+    def blocks(self, multiple: int = 1, most: int = 2**14) -> Iterator[tuple[Inputs, Tensor]]:
+        """All rows in order, in blocks of bounded size that hold a `multiple` of rows."""
+        if not len(self):
+            return
+        row_bytes = sum(part.nbytes for part in parts(self.fetch(torch.arange(1))))
+        size = max(1, min(most, _BLOCK_BYTES // max(row_bytes, 1)) // multiple) * multiple
+        for positions in torch.arange(len(self)).split(size):
+            yield self.fetch(positions), self.targets[positions]
+
+    def shuffled_batches(
+        self, size: int, epochs: int, generator: torch.Generator, move: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Inputs, Tensor]]:
+        """Batches for training, each block passed through `move` on its way to the device.
+
+        An epoch's last batch is topped up from its first: a step on a few rows would be as
+        large as any other and far noisier, and BatchNorm cannot take a single row.
+        """
+        size = min(size, len(self))
+        orders = [torch.randperm(len(self), generator=generator) for _ in range(epochs)]
+        order = torch.cat([torch.cat([epoch, epoch[: -len(self) % size]]) for epoch in orders])
+        for block, block_targets in self.take(order).blocks(size):
+            inputs, targets = each(block, move), move(block_targets)
+            for start in range(0, len(targets), size):
+                yield select(inputs, slice(start, start + size)), targets[start : start + size]

@@ -1,0 +1,81 @@
+"""What a reply must satisfy before any of it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from bayesfed.posterior.gaussian import is_positive
+from bayesfed.posterior.weights import Layout, Weights
+from bayesfed.wire.records import MalformedError, decode
+
+Document = TypeVar("Document", bound=BaseModel)
+
+Shapes = Mapping[str, tuple[tuple[int, ...], str]]
+"""The shape and the dtype's name of each tensor that is expected."""
+
+
+def document(value: BaseModel) -> ConfigRecord:
+    """A typed document as a record."""
+    return ConfigRecord({"json": value.model_dump_json(exclude_defaults=True)})
+
+
+def read_document(content: RecordDict, name: str, kind: type[Document]) -> Document:
+    """The document called `name`, validated as a `kind`."""
+    record = content.get(name)
+    text = record.get("json") if isinstance(record, ConfigRecord) else None
+    if not isinstance(text, str):
+        raise MalformedError(f"it has no {name!r} record")
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, (name, *first["loc"])))
+        raise MalformedError(f"{where[:80]!r} is not valid: {first['msg']}") from None
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
+    return {n: (tuple(t.shape), str(t.dtype).removeprefix("torch.")) for n, t in tensors.items()}
+
+
+def read_arrays(content: RecordDict, name: str, expected: Shapes) -> dict[str, Tensor]:
+    """The tensors of the record called `name`, which must be exactly those `expected`."""
+    record = content.array_records.get(name)
+    if record is None:
+        raise MalformedError(f"it has no {name!r} record")
+    if odd := sorted(set(record) ^ set(expected)):
+        raise MalformedError(f"{odd[0][:80]!r} is {'missing' if odd[0] in expected else 'unknown'}")
+    for key, (shape, dtype) in expected.items():
+        found = tuple(record[key].shape), record[key].dtype
+        if found != (shape, dtype):
+            raise MalformedError(f"{key!r} is {found[1]!r:.20} {found[0][:8]}, not {dtype} {shape}")
+    return decode(record)
+
+
+def read_weights(
+    content: RecordDict, layout: Layout, expected: Shapes, sent: Mapping[str, Tensor]
+) -> Weights:
+    """A site's weights: finite, with positive variance. `sent` are the buffers it was given."""
+    named = read_arrays(content, "arrays", expected)
+    weights = Weights.from_named(named, layout)
+    gaussian = weights.gaussian
+    if not all(bound.isfinite() for bound in torch.aminmax(gaussian.mean)):
+        raise MalformedError("its mean is not finite")
+    if any(key.endswith(".variance") for key in expected):
+        tiny = torch.finfo(gaussian.variance.dtype).tiny
+        if not is_positive(gaussian.variance) or gaussian.marginal_variance.min() < tiny:
+            raise MalformedError("its variance is not finite and positive")
+        if gaussian.full and not torch.allclose(gaussian.variance, gaussian.variance.mT):
+            raise MalformedError("its covariance is not symmetric")
+    for name, buffer in weights.buffers.items():
+        # An attention mask may hold infinities from the start; nothing may gain one.
+        if not (buffer.isfinite() | (buffer == sent[name])).all():
+            raise MalformedError(f"its buffer {name!r} is not finite")
+        if name.endswith("running_var") and (buffer < 0).any():
+            raise MalformedError(f"its buffer {name!r} is negative")
+    return weights

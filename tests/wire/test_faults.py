@@ -1,0 +1,228 @@
+"""Restarts, unreachable servers, and peers that break the rules."""
+
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from bayesfed.errors import RunError, UserError
+from bayesfed.server import grpc_grid, grpc_link
+from bayesfed.wire import frames
+from bayesfed.wire.v1 import federation_pb2 as pb
+from tests.wire.rig import PATIENCE, answer, ask, data_of, echo, free_address, node_of, until
+
+SITE = """
+import sys, time
+from bayesfed.client.connection import serve_site
+assert "torch" not in sys.modules
+try:
+    serve_site(lambda message: time.sleep(600), server=sys.argv[1], name=sys.argv[2], tls=None)
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+def test_a_port_in_use_is_one_clear_error(rig, capfd):
+    port = rig.grid().address.split(":")[1]
+    for host in ("127.0.0.1", "localhost"):
+        with pytest.raises(UserError, match=f"{host}:{port}: the port is in use"):
+            rig.grid(f"{host}:{port}")
+    assert capfd.readouterr().err == ""
+
+
+def test_an_unreachable_server_is_one_clear_error(rig, capfd):
+    with pytest.raises(UserError, match=r"could not reach the server .* nothing is listening"):
+        rig.site(free_address(), "a", connect_timeout=0.1).result(PATIENCE)
+    assert capfd.readouterr().err == ""
+
+
+def test_another_grpc_service_is_recognised(rig):
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        with pytest.raises(UserError, match="is not a bayesfed server"):
+            rig.site(f"127.0.0.1:{port}", "a").result(PATIENCE)
+    finally:
+        server.stop(None).wait()
+
+
+def test_a_proxy_is_not_used_for_loopback(rig, monkeypatch):
+    monkeypatch.setenv("grpc_proxy", f"http://{free_address()}")
+    for name in ("no_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    grid = rig.grid()
+    rig.site(grid.address, "a")
+    assert data_of(answer(grid, ask(grid, node_of(grid, "a"), b"x"))) == b"x"
+
+
+def test_a_site_waits_for_the_server_and_outlives_its_restarts(rig):
+    address = free_address()
+    site = rig.site(address, "a", reconnect_timeout=PATIENCE)
+    for data in (b"1", b"2", b"3"):
+        with rig.grid(address) as grid:
+            assert data_of(answer(grid, ask(grid, node_of(grid, "a"), data))) == data
+            if data == b"3":
+                grid.finish()
+    assert site.result(PATIENCE) is None
+
+
+def test_a_server_that_stays_away_is_a_run_error(rig):
+    grid = rig.grid()
+    site = rig.site(grid.address, "a", reconnect_timeout=0.1)
+    answer(grid, ask(grid, node_of(grid, "a")))
+    grid.close()
+    with pytest.raises(RunError, match=r"did not come back within 0\.1 s"):
+        site.result(PATIENCE)
+
+
+def test_killed_and_interrupted_site_processes(rig):
+    grid = rig.grid()
+    killed, stopped = (
+        subprocess.Popen([sys.executable, "-c", SITE, grid.address, name], stderr=subprocess.PIPE)
+        for name in "ab"
+    )
+    try:
+        node = node_of(grid, "a")
+        pending = [ask(grid, node), ask(grid, node)]
+        killed.kill()
+        assert [answer(grid, message_id).error.code for message_id in pending] == [5, 5]
+        assert node not in grid.get_node_ids()
+        assert grid.site_name(node) == "a"
+
+        node_of(grid, "b")
+        stopped.send_signal(signal.SIGINT)
+        assert stopped.wait(PATIENCE) == 130
+        assert stopped.stderr.read() == b""
+    finally:
+        for process in (killed, stopped):
+            process.kill()
+            process.communicate()
+
+
+def test_a_second_process_cannot_take_the_name_of_a_busy_site(rig):
+    working, release = threading.Event(), threading.Event()
+
+    def slow(message):
+        working.set()
+        release.wait(PATIENCE)
+        return echo(message)
+
+    grid = rig.grid()
+    rig.site(grid.address, "a", slow)
+    message_id = ask(grid, node_of(grid, "a"), b"x")
+    assert working.wait(PATIENCE)
+    with pytest.raises(UserError, match="another process is already connected under that name"):
+        rig.site(grid.address, "a").result(PATIENCE)
+    release.set()
+    assert data_of(answer(grid, message_id)) == b"x"
+
+
+def test_a_restarted_site_replaces_its_silent_connection(rig, monkeypatch):
+    monkeypatch.setattr(grpc_grid, "PROBE_SECONDS", 0.1)
+    grid = rig.grid()
+    old = rig.raw(grid.address).greet("a").welcome.node_id
+    pending = ask(grid, old)
+    rig.site(grid.address, "a")
+    new = node_of(grid, "a", other_than=old)
+    assert grid.get_node_ids() == [new]
+    assert answer(grid, pending).error.code == 5
+
+
+def test_a_version_mismatch_names_the_site_on_both_ends(rig):
+    grid = rig.grid()
+    goodbye = rig.raw(grid.address).greet("a", protocol=2).goodbye
+    assert goodbye.reason == pb.Goodbye.REASON_REFUSED
+    assert "version 2 and the server version 1; upgrade bayesfed on the server" in goodbye.text
+    assert "refused site 'a'" in rig.notes[0]
+    assert goodbye.text in rig.notes[0]
+
+
+@pytest.mark.parametrize("name", ["", "a\x1b[2J", "x" * 201])
+def test_a_bad_name_is_refused(rig, name):
+    grid = rig.grid()
+    assert "name" in rig.raw(grid.address).greet(name).goodbye.text
+    assert grid.get_node_ids() == []
+    assert "\x1b" not in rig.notes[0]
+
+
+def test_a_peer_that_never_greets_is_dropped(rig, monkeypatch):
+    monkeypatch.setattr(grpc_link, "HELLO_SECONDS", 0.05)
+    assert list(rig.raw(rig.grid().address).call) == []
+
+
+def test_a_reply_counts_once_and_only_from_the_site_that_was_asked(rig):
+    grid = rig.grid()
+    asked, other = rig.raw(grid.address), rig.raw(grid.address)
+    asked_node, other_node = asked.greet("a").welcome.node_id, other.greet("b").welcome.node_id
+    first, second, marker = ask(grid, asked_node), ask(grid, asked_node), ask(grid, other_node)
+    other.reply(first, b"forged")
+    other.reply(marker, b"")
+    answer(grid, marker)
+    assert list(grid.pull_messages([first])) == []
+
+    for message_id, data in [("stale", b"?"), (first, b"real"), (first, b"again"), (second, b"")]:
+        asked.reply(message_id, data)
+    answer(grid, second)
+    assert [data_of(reply) for reply in grid.pull_messages([first, first])] == [b"real"]
+
+
+def test_a_huge_announced_size_is_refused_unread(rig):
+    grid = rig.grid()
+    site = rig.raw(grid.address)
+    message_id = ask(grid, site.greet("a").welcome.node_id)
+    site.say(start=pb.Start(message_id=message_id, size=2**63))
+    assert "9,223,372,036,854,775,808 bytes" in answer(grid, message_id).error.reason
+
+
+def test_a_sender_that_stalls_holding_the_whole_budget_blocks_nobody(rig, tmp_path):
+    grid = rig.grid(memory_budget=10**6, spool=tmp_path / "spool")
+    stalled = rig.raw(grid.address)
+    stuck = ask(grid, stalled.greet("stalled").welcome.node_id)
+    stalled.say(start=pb.Start(message_id=stuck, size=10**6, chunk=bytes(5000)))
+    until(lambda: grid.bytes_received > 5000)
+    rig.site(grid.address, "a")
+    node = node_of(grid, "a")
+    assert data_of(answer(grid, ask(grid, node, b"x" * 500_000))) == b"x" * 500_000
+
+    # When it leaves, the budget is free again: nothing more goes to disk.
+    (tmp_path / "spool").rmdir()
+    stalled.close()
+    assert answer(grid, stuck).error.code == 5
+    for _ in range(3):
+        answer(grid, ask(grid, node, b"x" * 500_000))
+    assert not (tmp_path / "spool").exists()
+
+
+def test_a_malformed_body_is_an_error_reply(rig):
+    grid = rig.grid()
+    site = rig.raw(grid.address)
+    message_id = ask(grid, site.greet("a").welcome.node_id)
+    site.say(start=pb.Start(message_id=message_id, size=3, manifest_size=3, chunk=b"\xff" * 3))
+    assert "the reply is malformed" in answer(grid, message_id).error.reason
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"\xff\xff",
+        b"",
+        pb.Frame(chunk=b"unannounced").SerializeToString(),
+        pb.Frame(start=pb.Start(size=1, chunk=b"too long")).SerializeToString(),
+        pb.Frame(chunk=bytes(frames.MAX_FRAME_BYTES)).SerializeToString(),
+    ],
+    ids=["rubbish", "empty", "unannounced", "overrun", "oversized"],
+)
+def test_a_bad_frame_ends_that_connection_alone(rig, raw):
+    grid = rig.grid()
+    rig.site(grid.address, "good")
+    good, bad = node_of(grid, "good"), rig.raw(grid.address)
+    message_id = ask(grid, bad.greet("bad").welcome.node_id)
+    bad.outbox.put(raw)
+    assert answer(grid, message_id).error.code == 5
+    assert grid.get_node_ids() == [good]
+    assert answer(grid, ask(grid, good)).has_content()
