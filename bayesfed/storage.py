@@ -95,7 +95,9 @@ def _versioned(text: str, path: Path) -> dict[str, Any]:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a tensor of any dtype, without a copy where it is dense and on the CPU."""
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    dense = tensor.detach().cpu().contiguous()
+    # Not `reshape`: under two elements any stride counts as contiguous, and `view` needs 1.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:

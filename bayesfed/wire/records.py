@@ -102,6 +102,11 @@ def _tensor(name: str, array: Array) -> Tensor:
         values = torch.from_numpy(np.frombuffer(data, "<u2", offset=start).astype(np.float32))
         values.mul_((high - low) / _STEPS).add_(low)
         return (values.exp_() if array.stype == HALF_LOG else values).view(shape)
+    raw = np.frombuffer(data, np.uint8, offset=start)
+    if dtype == torch.bool and raw.max() > 1:
+        raise MalformedError(f"{name!r} has a value that is neither true nor false")
+    if raw.ctypes.data % dtype.itemsize:  # The sender chose the offset; kernels assume alignment.
+        raw = raw.copy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(data, dtype=dtype, offset=start).view(shape)
+        return torch.frombuffer(raw, dtype=dtype).view(shape)
