@@ -1,4 +1,4 @@
-"""Mutation fuzzing of everything between a peer's bytes and a Flower message.
+"""Mutation fuzzing of everything between a peer's bytes and the tensors in its message.
 
 The tests run a short seeded stretch. For a long one: python -m tests.wire.fuzz CASES [SEED]
 """
@@ -9,9 +9,10 @@ import sys
 import time
 from collections import Counter
 
-from flwr.app import ConfigRecord, Error, MetricRecord
+import torch
+from flwr.app import ConfigRecord, Error, MetricRecord, RecordDict
 
-from bayesfed.wire import codec, flower, frames
+from bayesfed.wire import codec, flower, frames, records
 from bayesfed.wire.v1 import federation_pb2 as pb
 from tests.wire.rig import blob
 
@@ -23,7 +24,16 @@ def corpus():
     rich["arrays"]["w.variance"] = flower.array("float32", [2, 1], "raw", bytes(8))
     rich["config"] = ConfigRecord({"a": 1, "b": [0.5], "c": "é", "d": [b"x"], "e": True, "f": []})
     rich["metrics"] = MetricRecord({"rows": 2**63, "loss": [1.0, 2.0]})
-    messages = [flower.instruction(content, 2, "train") for content in (rich, blob())]
+    weights = torch.linspace(0.5, 3, 6).view(2, 3)
+    posterior = {"w.mean": weights, "w.variance": weights}
+    encoded = [
+        records.encode(posterior),
+        records.encode(posterior, half=True),
+        records.encode({"low": weights.bfloat16(), "none": torch.zeros(0, 3)}),
+        records.encode({"mask": weights > 1, "steps": torch.tensor(7)}),
+    ]
+    contents = [rich, blob(), *(RecordDict({"arrays": record}) for record in encoded)]
+    messages = [flower.instruction(content, 2, "train") for content in contents]
     messages.append(flower.reply(messages[0].metadata, Error(2, "failed")))
     for body in map(codec.pack, messages):
         yield list(frames.split(pb.Start(message_id="m"), body))
@@ -61,15 +71,33 @@ def receive(stream):
     return None
 
 
+def decoded(record):
+    """The record's tensors, checked to be as declared, safe to use and in proportion to it."""
+    tensors = records.decode(record)
+    for name, array in record.items():
+        tensor = tensors[name]
+        assert (tensor.shape, str(tensor.dtype)) == (tuple(array.shape), f"torch.{array.dtype}")
+        assert tensor.nbytes <= 2 * len(array.data)
+        assert tensor.data_ptr() % tensor.element_size() == 0
+        if tensor.dtype == torch.bool:
+            assert (tensor.view(torch.uint8) <= 1).all()
+    return tensors
+
+
 def fuzz(cases, seed):
-    """Count the outcomes. Anything but a message or a `WireError` propagates."""
+    """Count the outcomes. Anything but a message, a `WireError` or a `MalformedError` escapes."""
     rng, seeds, outcomes = random.Random(seed), list(corpus()), Counter()
     for _ in range(cases):
         try:
             body = receive(mutate(rng.choice(seeds), rng))
+            if isinstance(body, RecordDict):
+                for record in body.array_records.values():
+                    decoded(record)
             outcomes["incomplete" if body is None else "accepted"] += 1
         except codec.WireError:
             outcomes["refused"] += 1
+        except records.MalformedError:
+            outcomes["malformed"] += 1
     return outcomes
 
 

@@ -78,7 +78,7 @@ def test_any_bytes_are_a_message_or_a_wire_error(data, manifest_size):
 
 def test_mutated_streams_never_raise_anything_else():
     outcomes = fuzz(10_000, seed=0)
-    assert min(outcomes["accepted"], outcomes["refused"]) > 1000
+    assert min(outcomes["accepted"], outcomes["refused"], outcomes["malformed"]) > 500
 
 
 @pytest.mark.parametrize("size", [2**16, 2**20 - 49, 2**20 - 48, 2**20 - 47, 2**21 + 200])
