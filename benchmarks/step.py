@@ -1,12 +1,14 @@
 """Time a whole training step (forward, backward, update) under each optimiser.
 
-    python benchmarks/step.py [--device cuda] [--models mlp resnet20 wide] [--seconds 10]
+    python benchmarks/step.py [--device cuda] [--models mlp resnet20 wide] [--seconds 30]
 
 The contenders take short turns in one process, so that other load on the machine falls on all
-alike. Figures are medians over turns: of CPU time on one thread, or of wall time on a GPU.
+alike. Times are medians over turns: of CPU time on one thread, or of wall time on a GPU. A ratio is
+the median of the ratios between neighbouring turns.
 """
 
 import argparse
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -118,7 +120,7 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="+", choices=["mlp", "resnet20", "wide"], default=["mlp", "resnet20"]
     )
-    parser.add_argument("--seconds", type=float, default=10, help="for each model")
+    parser.add_argument("--seconds", type=float, default=30, help="for each model")
     options = parser.parse_args()
     device = options.device
     torch.set_num_threads(1)
@@ -129,6 +131,7 @@ def main() -> None:
         f"torch {torch.__version__}, {torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}"
     )
 
+    order = random.Random(0)
     for name in options.models:
         steps = {contender: make_step(contender, name, device) for contender in contenders}
         length = 20 if name == "mlp" or device == "cuda" else 1
@@ -136,16 +139,17 @@ def main() -> None:
             turn(step, length, device)
         times: dict[str, list[float]] = {contender: [] for contender in contenders}
         end = time.monotonic() + options.seconds
-        while time.monotonic() < end or len(times["FusedIVON"]) < 5:
-            for contender, step in steps.items():
-                times[contender].append(turn(step, length, device))
+        while time.monotonic() < end or len(times["FusedIVON"]) < 20:
+            # In a fixed order, one contender would always inherit the same one's heap.
+            for contender in order.sample(contenders, len(contenders)):
+                times[contender].append(turn(steps[contender], length, device))
         weights = sum(p.numel() for p in make_model(name)[0].parameters())
         print(f"\n{name}: {weights:,} weights, batch {BATCH}, {len(times['FusedIVON'])} turns each")
         print(f"{'':18}{'ms a step':>10}{'FusedIVON / this':>18}")
-        ours = statistics.median(times["FusedIVON"])
-        for contender in contenders:
-            median = statistics.median(times[contender])
-            print(f"{contender:18}{median:10.3f}{ours / median:18.2f}")
+        for contender, theirs in times.items():
+            ours = times["FusedIVON graph" if contender.endswith("graph") else "FusedIVON"]
+            ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+            print(f"{contender:18}{statistics.median(theirs):10.3f}{ratio:18.3f}")
 
 
 if __name__ == "__main__":

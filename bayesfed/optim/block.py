@@ -80,7 +80,7 @@ class Block:
         return True
 
     def is_current(self) -> bool:
-        """Say whether no parameter was frozen, thawed, cast or moved, and catch up with the rest."""
+        """Say whether no parameter was frozen, thawed, cast or moved; catch up with the rest."""
         return [p.requires_grad for p in self._members] == self._wanted and self._adopt()
 
     def inherit(self, old: "Block") -> None:
@@ -123,10 +123,10 @@ class Block:
                 target.zero_()
             else:
                 targets.append(target)
+                grad = grad.detach() if grad.requires_grad else grad
                 sources.append(grad.to_dense() if grad.is_sparse else grad)
         if targets:
-            with torch.no_grad():
-                torch._foreach_copy_(targets, sources)
+            torch._foreach_copy_(targets, sources)
         self._fresh = True
 
     def forget(self) -> None:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from bayesfed.optim.block import Block
 from bayesfed.optim.kernels import Counts, Settings
@@ -124,6 +125,20 @@ class FusedIVON(Optimizer):
         A closure is called `mc_samples` times, and its mean loss is returned. It must enter
         `sampled_params(train=True)` itself.
         """
+        # torch's wrapper runs hooks and tells the profiler. Idle, it costs 4% of a small step.
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        step = self.profile_hook_step(FusedIVON._step) if observed else FusedIVON._step
+        return step(self, closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # So that torch does not wrap it.
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._refuse_while_sampling("step")
         loss = None
         if closure is not None:

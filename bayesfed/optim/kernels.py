@@ -97,7 +97,6 @@ class TorchKernels(Kernels):
     def __init__(self, buffers: Buffers) -> None:
         super().__init__(buffers)
         self._generator = torch.Generator(buffers.mean.device)
-        self._flags = torch.empty_like(buffers.mean, dtype=torch.bool)
         self._tally = buffers.mean.new_zeros(2, dtype=torch.int64)
 
     def reset(self, key: int, counts: Counts) -> None:
@@ -132,13 +131,12 @@ class TorchKernels(Kernels):
         change.add_(b.factor_precision).sub_(b.precision).mul_(settings.precision_rate)
         relative = torch.div(change, b.precision, out=b.grad)
         b.precision.add_(change.addcmul_(change, relative, value=0.5))
-        self._tally[1].add_(torch.lt(b.precision, settings.floor, out=self._flags).sum())
+        # Flags are floats, since a sum of booleans would first copy them all to integers.
+        self._tally[1].add_(torch.lt(b.precision, settings.floor, out=b.grad).sum().long())
         b.precision.clamp_(min=settings.floor)
 
-        torch.lt(torch.abs(b.momentum, out=b.grad), NEGLIGIBLE, out=self._flags)
-        b.momentum.masked_fill_(self._flags, 0)
+        b.momentum.mul_(torch.abs(b.momentum, out=b.grad).ge_(NEGLIGIBLE))
         move = torch.mul(b.factor_precision, b.mean, out=b.sample).sub_(b.factor_eta)
         move.add_(b.momentum, alpha=settings.ess * self._next_debias()).div_(b.precision)
-        torch.gt(torch.abs(move, out=b.grad), settings.clip, out=self._flags)
-        self._tally[0].add_(self._flags.sum())
+        self._tally[0].add_(torch.abs(move, out=b.grad).gt_(settings.clip).sum().long())
         b.mean.sub_(move.clamp_(-settings.clip, settings.clip), alpha=settings.lr)

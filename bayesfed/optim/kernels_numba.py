@@ -102,9 +102,9 @@ def direction(b: uint32) -> tuple[float32, float32]:
 
 @_kernel
 def _sample(
-    mean: Array, precision: Array, sample: Array, radii: Array, key: int, draw: int
+    mean: Array, precision: Array, sample: Array, words: Array, radii: Array, key: int, draw: int
 ) -> None:
-    # Pair i goes to coordinates i and half + i, so that both are written in runs. Two short loops
+    # Pair i goes to coordinates i and half + i, so that both are written in runs. Short loops
     # over a chunk overlap better in the processor than one long chain of dependent operations.
     size, half = mean.size, (mean.size + 1) // 2
     for chunk in range((half + CHUNK - 1) // CHUNK):
@@ -112,16 +112,18 @@ def _sample(
         low, high = chunk * CHUNK, half + chunk * CHUNK
         pairs = min(CHUNK, size - high)
         for i in range(CHUNK):
-            radii[i] = squared_radius(_stream(a, i))
+            words[i], words[CHUNK + i] = _stream(a, i), _stream(b, i)
+        for i in range(CHUNK):
+            radii[i] = squared_radius(words[i])
         m0, s0, out0 = mean[low:], precision[low:], sample[low:]
         m1, s1, out1 = mean[high:], precision[high:], sample[high:]
         for i in range(pairs):
-            cos, sin = direction(_stream(b, i))
+            cos, sin = direction(words[CHUNK + i])
             first = m0[i] + cos * np.sqrt(radii[i] / s0[i])
             second = m1[i] + sin * np.sqrt(radii[i] / s1[i])
             out0[i], out1[i] = first, second
         if pairs < min(CHUNK, half - low):  # An odd size leaves half a pair.
-            cos, _ = direction(_stream(b, pairs))
+            cos, _ = direction(words[CHUNK + pairs])
             out0[pairs] = m0[pairs] + cos * np.sqrt(radii[pairs] / s0[pairs])
 
 
@@ -167,7 +169,7 @@ class NumbaKernels(Kernels):
 
     def __init__(self, buffers: Buffers) -> None:
         super().__init__(buffers)
-        self._radii = np.empty(CHUNK, float32)
+        self._scratch = (np.empty(2 * CHUNK, uint32), np.empty(CHUNK, float32))
         self._addresses = (0, 0)
         self._arrays: list[Array] = []
         self._settings = np.zeros(len(Settings._fields), buffers.mean.numpy().dtype)
@@ -187,7 +189,7 @@ class NumbaKernels(Kernels):
 
     def sample(self) -> None:
         mean, precision, _, _, _, sample, _ = self._views()
-        _sample(mean, precision, sample, self._radii, self.key, self.draws)
+        _sample(mean, precision, sample, *self._scratch, self.key, self.draws)
         self.draws += 1
 
     def update(self, averaged: bool) -> None:

@@ -15,7 +15,7 @@ class LocalProblem:
     """Minimise ess·E_q[mean loss] + KL(q ‖ factor) over a diagonal Gaussian q = (m, s).
 
     The tensors are flat, over the optimiser's distinct parameters that require a gradient, in
-    order. They may be on any device, and are never written to. With the factor (η_p, s_p), a step is
+    order. They may be on any device, and are never written to. With the factor (η_p, s_p), a step:
 
         θ = m + ε/√s,  ε ~ N(0, I);   g = ess·∇ mean loss(θ);   ḡ ← β1·ḡ + (1−β1)·g
         d = (1−β2)·(g·(θ−m)·s + s_p − s);   s ← max(s + d + d²/(2s), floor)

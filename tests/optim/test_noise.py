@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from bayesfed.optim import FusedIVON, kernels_numba
+from tests.optim.toys import needs_gpu
 
 SIZE = 2**18 + 1
 
@@ -92,7 +93,7 @@ def test_torch_seed_fixes_the_default_seed():
     assert results[0] == results[1] != results[2]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@needs_gpu
 @pytest.mark.parametrize("size", [1, 4096, SIZE])
 def test_cuda_draws_the_noise_of_the_cpu(size):
     np.testing.assert_allclose(draws(3, size=size, device="cuda"), draws(3, size=size), atol=1e-4)

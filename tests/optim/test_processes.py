@@ -11,6 +11,7 @@ import torch
 
 import bayesfed.optim
 from bayesfed.optim.reference import read_posterior
+from tests.optim.toys import network, train
 
 WORKER = """
 import os, sys, torch, torch.distributed as dist
@@ -30,6 +31,8 @@ def solve(sync):
 
 solve(sync=False)
 assert "torch._dynamo" not in sys.modules
+from bayesfed.optim.kernels_numba import _sample, _update
+assert all(k.stats.cache_hits and not k.stats.cache_misses for k in (_sample, _update))
 weights.data.fill_(1)
 child = os.fork()
 rank, folder = int(child == 0), sys.argv[1]
@@ -46,7 +49,9 @@ def run(code, *arguments, **environment):
     subprocess.run(command, env={**os.environ, **environment}, check=True, timeout=120)
 
 
-def test_light_imports_then_fork_and_sync(tmp_path, monkeypatch):
+def test_light_imports_and_cached_kernels_then_fork_and_sync(tmp_path, monkeypatch):
+    model = network("cpu")
+    train(bayesfed.optim.FusedIVON(model.parameters(), lr=0.01, ess=300), model)  # Fills the cache.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     run(WORKER, tmp_path, GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
