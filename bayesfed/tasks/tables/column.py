@@ -34,7 +34,8 @@ _INFINITIES = frozenset({"inf", "+inf", "-inf", "infinity", "+infinity", "-infin
 AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _PLAIN = {".": PLAIN_NUMBER, ",": PLAIN_NUMBER.replace(r"\.", ",")}
 _GROUPED = {
-    ".": r"[+-]?[1-9][0-9]{0,2}(?:[, '][0-9]{3})+(?:\.[0-9]*)?",
+    # The second form is India's: 12,34,567.
+    ".": r"[+-]?[1-9](?:[0-9]{0,2}(?:[, '][0-9]{3})+|[0-9]?(?:,[0-9]{2})+,[0-9]{3})(?:\.[0-9]*)?",
     ",": r"[+-]?[1-9][0-9]{0,2}(?:[. '][0-9]{3})+(?:,[0-9]*)?",
 }
 
@@ -205,6 +206,9 @@ def parse(
 def _number(text: str, decimal: str) -> float | None:
     if text in _INFINITIES:
         return -np.inf if text.startswith("-") else np.inf
+    # Exports write '12 or ="12" to keep a spreadsheet from reformatting a cell.
+    if guarded := re.fullmatch('\'([^\']+)|="([^"]+)"', text):
+        return _number(guarded[1] or guarded[2], decimal)
     # Accounts write negatives as (1.5) or 1.5-. A bare (2) or 2- may be a note or a grade.
     if negative := re.fullmatch(r"\((\d[\d ']*[.,][\d.,]+)\)|(\d[\d ']*[.,][\d.,]+)-", text):
         return _number(f"-{negative[1] or negative[2]}", decimal)

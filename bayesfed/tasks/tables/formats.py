@@ -1,20 +1,17 @@
-"""Delimited text and workbooks as numbered rows of text."""
+"""A file's format, and delimited text as numbered rows."""
 
 import codecs
 import csv
 import re
-import warnings
 from collections import Counter
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from bayesfed.errors import UserError
-from bayesfed.tasks.tables.column import AMBIGUOUS
-from bayesfed.tasks.tables.options import DECIMALS, DELIMITERS, TableOptions
-from bayesfed.tasks.tables.text import fold, listed, name_key, number_label, quoted
+from bayesfed.tasks.tables.options import DELIMITERS, TableOptions
 
 Row = tuple[int, list[str]]
 HEADER_SEARCH = 50
@@ -150,59 +147,3 @@ def _delimiter(sample: list[str]) -> str:
     if score(best):
         return best
     return " " if score(" ") > max(len(lines) / 2, 1) and " " in lines[-1] else ","
-
-
-def workbook_rows(
-    path: Path, options: TableOptions, expected: Collection[str], notes: list[str]
-) -> Generator[Row, None, None]:
-    """The rows of the sheet that `data.sheet` names, or else of the one with the table."""
-    import openpyxl  # Slow to import, and most runs never meet a workbook.
-
-    mark = DECIMALS.get(options.decimal, ".")
-    # A damaged workbook can fail in the archive, the XML or a cell, each with its own exceptions.
-    with reading(path, Exception), path.open("rb") as file:
-        with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        with closing(book):
-            sheet = _sheet(path, book.worksheets, options.sheet, expected, notes)
-            for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-                yield line, [_cell(value, mark) for value in values]
-
-
-def _sheet(
-    path: Path, sheets: list[Any], wanted: str, expected: Collection[str], notes: list[str]
-) -> Any:
-    for sheet in sheets:
-        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-    titles = listed(sheet.title for sheet in sheets)
-    if wanted not in ("", "auto"):
-        for sheet in sheets:
-            if fold(sheet.title) == fold(wanted):
-                return sheet
-        raise UserError(f"{path} has no sheet {quoted(wanted)} (data.sheet). It has {titles}.")
-    if len(sheets) == 1:
-        return sheets[0]
-
-    def score(sheet: Any) -> tuple[bool, int, bool]:
-        rows = [
-            {name_key(str(value)) for value in row if value is not None}
-            for row in sheet.iter_rows(max_row=HEADER_SEARCH, values_only=True)
-        ]
-        hits = max((len(row.intersection(expected)) for row in rows), default=0)
-        return any(rows) and sheet.sheet_state == "visible", hits, any(rows)
-
-    scores = [score(sheet) for sheet in sheets]
-    if not sheets or (scores.count(max(scores)) > 1 and any(max(scores))):
-        raise UserError(f"{path} has the sheets {titles}. Choose one with data.sheet.")
-    best = sheets[scores.index(max(scores))]
-    if sum(filled for _, _, filled in scores) > 1:
-        notes.append(f"{path}: only the sheet {quoted(best.title)} is read; see data.sheet.")
-    return best
-
-
-def _cell(value: object, mark: str) -> str:
-    if isinstance(value, float):
-        text = number_label(value).replace(".", mark)
-        # A fourth decimal keeps 1.234 from looking like a thousand.
-        return text + "0" if re.fullmatch(AMBIGUOUS, text) else text
-    return "" if value is None else str(value)

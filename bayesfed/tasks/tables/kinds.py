@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from bayesfed.errors import UserError
-from bayesfed.tasks.tables.column import Column, Origin
+from bayesfed.tasks.tables.column import Column, Floats, Origin
 from bayesfed.tasks.tables.options import (
     MAX_CATEGORIES,
     MAX_TEXT,
@@ -26,6 +26,9 @@ _IDENTIFIER_NAME = re.compile(
     r"|(patient|subject|person|participant|record|case|row)[ _.-]?(id|no\.?|nr|number|name)?"
     r"|(first|last|full|sur)?[ _.-]?name"
 )
+_DATE_NAME = re.compile(r"(?<!to )\b(date|datetime|timestamp|dob|birthdate|datum|fecha)\b")
+# A spreadsheet's days since 1900, YYYYMMDD, and seconds or milliseconds since 1970.
+_DATE_NUMBERS = ((7_000, 73_000), (19_000_101, 21_001_231), (1e8, 4e9), (1e11, 4e12))
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{2,4}}|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}"
@@ -38,17 +41,22 @@ _SAMPLE = 200
 def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> tuple[Column, Kind]:
     """Decide an input's kind. `declared` says that `data.categorical` names it."""
     where = f"{origin.file}, column {quoted(column.name)}"
-    named_as_id = bool(_IDENTIFIER_NAME.fullmatch(fold(column.name)))
+    words = fold(re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", column.name))
+    named_as_id = any(map(_IDENTIFIER_NAME.fullmatch, (fold(column.name), words)))
+    dates = f"{where} holds dates and is left out. To use it, turn it into a number such as an age."
     advice = "Name it in data.id-column, data.group or data.drop"
     if not declared and _is_numbers(column):
         values = column.numbers[~np.isnan(column.numbers)]
+        if _DATE_NAME.search(words) and _could_be_dates(values):
+            notes.append(dates)
+            return _blank(column), "date"
         whole = len(values) > 10 and bool((values == np.round(values)).all())
         distinct = len(np.unique(values)) if whole else 0
         if named_as_id and distinct > 10:
             notes.append(f"{where} looks like an identifier and is left out. {advice}.")
             return _blank(column), "identifier"
         if distinct == len(values) > 20 and (
-            np.ptp(values) < distinct or (np.diff(values) > 0).all()
+            np.ptp(values) < distinct or (np.diff(values) > 0).all() or values.min() >= 1e6
         ):
             notes.append(f"{where} is used as a number, but may be an ID. {advice}.")
         column.require_numbers(origin, f", or list {quoted(column.name)} in data.categorical")
@@ -61,9 +69,7 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
                 f"{where} has {len(labels):,} categories; the limit is {MAX_CATEGORIES:,}."
             )
     elif _mostly(_DATE, labels):
-        notes.append(
-            f"{where} holds dates and is left out. To use it, turn it into a number such as an age."
-        )
+        notes.append(dates)
         return _blank(column), "date"
     elif len(labels) > 10 and not named_as_id and _mostly(_AMOUNT, labels):
         row = np.argmax(column.codes >= 0)
@@ -83,6 +89,11 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
             f"and is left out. {advice}, or in data.categorical to use it."
         )
         return _blank(column), "identifier"
+    elif _mostly(_AMOUNT, labels):
+        notes.append(
+            f"{where}: values such as {quoted(labels[-1])} are used as categories, not as amounts. "
+            "Remove the units, or list the column in data.categorical."
+        )
     _check_labels(column, labels, where, notes)
     return column, "category"
 
@@ -138,6 +149,10 @@ def _is_numbers(column: Column) -> bool:
         return not (column.codes >= 0).any()
     stray = column.codes[column.stray_words()]
     return len(numbers) >= len(stray) or len(np.unique(numbers)) > min(len(np.unique(stray)), 10)
+
+
+def _could_be_dates(values: Floats) -> bool:
+    return bool(len(values)) and any(low < np.median(values) < high for low, high in _DATE_NUMBERS)
 
 
 def _mostly(pattern: re.Pattern[str], labels: list[str]) -> bool:

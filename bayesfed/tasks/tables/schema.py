@@ -12,7 +12,7 @@ from bayesfed.errors import UserError
 from bayesfed.tasks.tables.column import Column, Floats, Ints, Mask, Origin
 from bayesfed.tasks.tables.description import OTHER, Record
 from bayesfed.tasks.tables.kinds import Task
-from bayesfed.tasks.tables.options import missing_marks, positive_test
+from bayesfed.tasks.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
 from bayesfed.tasks.tables.sheet import Chunk, Sheet, typed
 from bayesfed.tasks.tables.table import Table
 from bayesfed.tasks.tables.text import label_key, listed, name_key, quoted
@@ -72,6 +72,13 @@ class TableSchema(Record):
         absent = [name for name in self.inputs if name_key(name) not in table.columns]
         if absent:
             raise UserError(f"{table.origin.file} lacks the model's inputs {listed(absent)}.")
+        if len(table) * len(self.features) > MAX_ENCODED_CELLS:
+            widest = max(self.inputs, key=lambda name: len(self.inputs[name]))
+            raise UserError(
+                f"{table.origin.file}: {len(table):,} rows of {len(self.features):,} features are "
+                f"over the limit of {MAX_ENCODED_CELLS:,} numbers. Leave out columns with "
+                f"data.drop; {quoted(widest)} makes the most features."
+            )
         columns = {name: table.columns[name_key(name)] for name in self.inputs}
         return self._encode(columns, table.origin, [])
 

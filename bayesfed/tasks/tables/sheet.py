@@ -23,6 +23,7 @@ from bayesfed.tasks.tables.layout import (
 )
 from bayesfed.tasks.tables.options import DECIMALS, MAX_COLUMNS, MAX_TEXT, TableOptions
 from bayesfed.tasks.tables.text import listed, name_key, quoted, tidy
+from bayesfed.tasks.tables.workbook import workbook_rows
 
 _CHUNK_CELLS = 250_000
 
@@ -122,7 +123,7 @@ def open_sheet(
             yield sheet
         return
     if kind == "xlsx":
-        delimiter, source = "", formats.workbook_rows(path, options, keys, notes)
+        delimiter, source = "", workbook_rows(path, options, keys, notes)
     else:
         delimiter, source = formats.text_rows(path, options, notes)
     with closing(source):
