@@ -131,7 +131,7 @@ class FusedIVON(Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         )
         step = self.profile_hook_step(FusedIVON._step) if observed else FusedIVON._step
         return step(self, closure)

@@ -20,7 +20,7 @@ Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Fused multiply-adds only: full fast-math would let a NaN gradient pass unnoticed through the clip.
-_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
+_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
 
 
 def _kernel(function: Function) -> Function:
