@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from cryptography.x509.oid import NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from bayesfed.errors import UserError
 
@@ -84,13 +84,13 @@ def check_transport(address: str, tls: TlsFiles | None, insecure: bool) -> None:
 
 def check_purpose(tls: TlsFiles, *, server: bool) -> None:
     """Catch a site's certificate given to a server, or the reverse, before any peer has to."""
-    oids = x509.ExtendedKeyUsageOID
     extensions = read_certificates(tls.cert, "tls.cert")[0].extensions
     try:
         purposes = extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
     except x509.ExtensionNotFound:
         return
-    if (oids.SERVER_AUTH if server else oids.CLIENT_AUTH) not in purposes:
+    needed = ExtendedKeyUsageOID.SERVER_AUTH if server else ExtendedKeyUsageOID.CLIENT_AUTH
+    if needed not in purposes:
         role = "server" if server else "site"
         raise UserError(f"tls.cert ({tls.cert}) is not a {role}'s certificate")
 
