@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
 import torch
@@ -19,6 +20,8 @@ from bayesfed.errors import RunError, UserError
 
 FORMAT = 1
 """The version of every JSON document and tensor file that bayesfed writes."""
+
+_LOCK_SECONDS = 2.0
 
 
 @contextmanager
@@ -57,6 +60,23 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
         if durable:
             sync(path.parent)
+
+
+@contextmanager
+def exclusive(folder: Path, who: str) -> Iterator[None]:
+    """Keep other processes out of `folder`. The lock goes with its holder, however that ends."""
+    lock = filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"another {who} is using {folder}") from None
+    except OSError as error:
+        raise UserError(f"cannot use {folder} as a folder: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -58,7 +58,10 @@ def count(predictive: Predictive, targets: Tensor, scale: float = 1.0) -> Tally:
     brier = probabilities.square().sum(1) - 2 * (-nll).exp() + 1
     bins = _confidence_bins(confidence, ECE_BINS)
     return (
-        _sums(len(targets), {"nll": nll, "nll-squared": nll.square(), "correct": correct, "brier": brier})
+        _sums(
+            len(targets),
+            {"nll": nll, "nll-squared": nll.square(), "correct": correct, "brier": brier},
+        )
         | binned("bin-rows", bins)
         | binned("bin-confidence", bins, confidence)
         | binned("bin-correct", bins, correct)
@@ -102,7 +105,10 @@ def _two_classes(predictive: Categorical, targets: Tensor, predicted: Tensor) ->
     logit = predictive.log_probabilities.diff()[:, 0].clamp(-20, 20)
     bins = (logit * _SCORE_BINS_PER_LOGIT).floor()
     positive = targets == 1
-    hits = {"true-positive": positive & (predicted == 1), "true-negative": ~positive & (predicted == 0)}
+    hits = {
+        "true-positive": positive & (predicted == 1),
+        "true-negative": ~positive & (predicted == 0),
+    }
     return (
         _sums(len(targets), hits)
         | binned("positive", bins[positive])

@@ -161,7 +161,9 @@ class Model:
         )
 
     def _coverage(self, coverage: float | None) -> float:
-        return self._settings.coverage if coverage is None else parse({"coverage": coverage}).coverage
+        return (
+            self._settings.coverage if coverage is None else parse({"coverage": coverage}).coverage
+        )
 
     def module(self, sample: int | None = None) -> nn.Module:
         """A plain module at the posterior's mean, or at the draw numbered `sample`.
@@ -198,7 +200,9 @@ def _native(x: Any) -> NDArray[Any]:
 
 def _labels(classes: list[str]) -> NDArray[Any]:
     """Whole numbers if every class is one, so that predictions compare with the labels."""
-    whole = all(c.removeprefix("-").isdecimal() and len(c) < 18 and str(int(c)) == c for c in classes)
+    whole = all(
+        c.removeprefix("-").isdecimal() and len(c) < 18 and str(int(c)) == c for c in classes
+    )
     return np.array([int(c) for c in classes]) if whole else np.array(classes, dtype=object)
 
 
@@ -251,5 +255,7 @@ def network_for(card: Card, factory: str | None, device: str = "cpu") -> Network
     settings = parse(keys)
     network = Network.build(settings, card.data, choose_device(settings.device))
     if network.fingerprint() != card.fingerprint:
-        raise UserError("the factory's model differs from the trained one, in shape or frozen weights")
+        raise UserError(
+            "the factory's model differs from the trained one, in shape or frozen weights"
+        )
     return network

@@ -113,7 +113,9 @@ class Sampler:
     def draws(self, inputs: Inputs) -> Draws:
         network, gaussian = self.network, self.weights.gaussian
         size = network.block_rows
-        chunks = [select(inputs, slice(at, at + size)) for at in range(0, len(parts(inputs)[0]), size)]
+        chunks = [
+            select(inputs, slice(at, at + size)) for at in range(0, len(parts(inputs)[0]), size)
+        ]
         network.load(gaussian.mean, self.weights.buffers)
         network.module.eval()
         regression = network.schema.task == "regression"
@@ -134,7 +136,9 @@ class Sampler:
         if outputs == 1:
             mean, variance = logit_moments(features, gaussian, 1, bias)
             nodes, shares = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_QUADRATURE))
-            return mean + nodes[:, None, None] * variance[:, 0].clamp(min=0).sqrt(), shares / shares.sum()
+            return mean + nodes[:, None, None] * variance[:, 0].clamp(
+                min=0
+            ).sqrt(), shares / shares.sum()
         drawn = torch.stack(list(weight_draws(gaussian, _HEAD_SAMPLES, self.seed))).double()
         matrices = drawn[:, : head.weight.numel()].view(len(drawn), outputs, -1)
         logits = torch.einsum("rf,dof->dro", features, matrices)

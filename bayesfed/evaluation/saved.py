@@ -1,8 +1,10 @@
-"""posterior.safetensors: the weights, and in its header all else that a prediction needs."""
+"""The files of a result. A posterior's header holds all else that a prediction needs."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -14,6 +16,16 @@ from bayesfed.storage import read_tensors, write_tensors
 from bayesfed.tasks.schema import Schema
 
 POSTERIOR = "posterior.safetensors"
+SUMMARY = "summary.json"
+DETAILS = "details.json"
+"""The counts behind the summary, from which the report is drawn."""
+REPORT = "report.html"
+METRICS = "metrics.jsonl"
+# Only in a site's folder: the global posterior, the one from its own rows, and what it chose.
+GLOBAL = "global.safetensors"
+LOCAL = "local.safetensors"
+RESULT = "choice.json"
+SITE_FILES = (POSTERIOR, SUMMARY, DETAILS, REPORT, GLOBAL, LOCAL, RESULT)
 
 
 class Card(BaseModel):
@@ -46,3 +58,16 @@ def read_posterior(path: Path) -> tuple[Weights, Layout, Card]:
         return Weights.from_named(tensors, layout), layout, card
     except (KeyError, TypeError, ValidationError):
         raise UserError(f"{path} is damaged, or is not a bayesfed posterior") from None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl, without one that a crash has cut short."""
+    lines = []
+    for text in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.pop("format", None), int) and "round" in line:
+            lines.append(line)
+    return lines

@@ -27,6 +27,14 @@ def glance(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
     )
 
 
+def squared_residual(sampler: Sampler, rows: Rows) -> float:
+    """The mean of E_q[residual²], which is EM's estimate of a regression's noise variance."""
+    total = 0.0
+    for draws, targets in sampler.over(rows):
+        total += float((draws.shares @ (draws.outputs[..., 0].double() - targets).square()).sum())
+    return total / len(rows)
+
+
 def calibrate(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
     """The histogram of conformal scores. Neither fit nor choice may have seen `rows`."""
     return metrics.add(
@@ -36,7 +44,11 @@ def calibrate(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
 
 
 def examine(
-    sampler: Sampler, readout: Readout, rows: Rows, calibration: Mapping[str, float], coverage: float
+    sampler: Sampler,
+    readout: Readout,
+    rows: Rows,
+    calibration: Mapping[str, float],
+    coverage: float,
 ) -> Tally:
     """Every count, with sets or intervals from `calibration`."""
     scale, limit = sampler.network.schema.target_scale, conformal.threshold(calibration, coverage)

@@ -44,10 +44,19 @@ class Natural:
     precision: Tensor
 
     @classmethod
-    def prior(cls, precision: float, like: Gaussian) -> Natural:
-        """The zero-mean isotropic prior, in the size, family and dtype of `like`."""
-        diagonal = torch.full_like(like.mean, precision)
-        return cls(torch.zeros_like(like.mean), diagonal.diag() if like.full else diagonal)
+    def prior(cls, precision: float, like: Tensor, full: bool = False) -> Natural:
+        """The zero-mean isotropic prior, in the size and dtype of the vector `like`."""
+        diagonal = torch.full_like(like, precision)
+        return cls(torch.zeros_like(like), diagonal.diag() if full else diagonal)
+
+    @classmethod
+    def isotropic(cls, mean: Tensor, precision: float) -> Natural:
+        return cls(mean * precision, torch.full_like(mean, precision))
+
+    def add_(self, other: Natural, scale: float = 1.0) -> None:
+        """Add `scale` times `other` in place."""
+        self.eta.add_(other.eta, alpha=scale)
+        self.precision.add_(other.precision, alpha=scale)
 
     def __add__(self, other: Natural) -> Natural:
         return Natural(self.eta + other.eta, self.precision + other.precision)
@@ -67,6 +76,19 @@ class Natural:
         """The same distribution by its moments. The precision must be positive."""
         variance = invert(self.precision)
         return Gaussian(apply(variance, self.eta), variance)
+
+
+def dual_step(dual: Natural | None, local: Natural, consensus: Natural, step: float) -> Natural:
+    """dual + step·(local − consensus), where no dual is zero.
+
+    Each operation rounds once, so a site and its server get the same bits on any processor.
+    """
+    moved = Natural(
+        (local.eta - consensus.eta).mul_(step), (local.precision - consensus.precision).mul_(step)
+    )
+    if dual is not None:
+        moved.add_(dual)
+    return moved
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,9 @@ class BaseGrid(Grid):
     `bytes_sent` and `bytes_received` count from the grid's start, as seen from the server.
     """
 
+    window: float = float("inf")
+    """How many messages are worth having under way at once."""
+
     def __init__(self) -> None:
         self._run = flower.standalone_run()
         self.bytes_sent = 0

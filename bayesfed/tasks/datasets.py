@@ -80,7 +80,9 @@ def _separator(first: Any, settings: Settings) -> Callable[[Any], tuple[Inputs, 
 
 def _tensor(values: Any) -> Tensor:
     try:
-        return values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+        return (
+            values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+        )
     except (TypeError, ValueError) as error:
         raise UserError(f"data.source gave an input that is not numbers: {error}") from None
 

@@ -82,7 +82,11 @@ class Network:
                 # One logit for two classes: a logistic regression, with its usual coefficients.
                 outputs = 1 if kind == "linear" and schema.outputs == 2 else schema.outputs
                 module = models.build(
-                    kind, schema.input_shape, outputs, settings.model_hidden, settings.model_activation
+                    kind,
+                    schema.input_shape,
+                    outputs,
+                    settings.model_hidden,
+                    settings.model_activation,
                 )
                 if kind == "linear" and settings.family == "full":
                     module.double()
@@ -99,15 +103,22 @@ class Network:
 
     @torch.no_grad()
     def load(self, mean: Tensor, buffers: Mapping[str, Tensor] | None = None) -> None:
-        for parameter, values in zip(self.parameters, self.layout.split(mean).values(), strict=True):
+        for parameter, values in zip(
+            self.parameters, self.layout.split(mean).values(), strict=True
+        ):
             parameter.copy_(values)
-        for name, values in (buffers or {}).items():
+        self.load_buffers(buffers or {})
+
+    def load_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        for name, values in buffers.items():
             self.module.get_buffer(name).copy_(values)
 
     def fingerprint(self) -> str:
         """Changes with the trainable shapes and with any frozen parameter's value."""
         frozen = {n: p.data for n, p in self.module.named_parameters() if not p.requires_grad}
-        shapes = {n: torch.tensor(shape, dtype=torch.int64) for n, shape in self.layout.shapes.items()}
+        shapes = {
+            n: torch.tensor(shape, dtype=torch.int64) for n, shape in self.layout.shapes.items()
+        }
         return digest(frozen | shapes)
 
     def train(self) -> None:
@@ -150,7 +161,9 @@ class Network:
 
     def loss(self, inputs: Inputs, targets: Tensor, noise_variance: float) -> Tensor:
         """The mean negative log likelihood, up to a constant, or the user's own loss."""
-        outputs = self(inputs).to(self.dtype)
+        return self.criterion(self(inputs).to(self.dtype), targets, noise_variance)
+
+    def criterion(self, outputs: Tensor, targets: Tensor, noise_variance: float) -> Tensor:
         if self.schema.task == "regression":
             if self._own_loss:
                 return self._own_loss(outputs[:, 0], targets)
@@ -170,7 +183,9 @@ class Network:
         """Whether the head is all that trains, so that outputs are linear in the weights."""
         one_layer = len(self.parameters) <= 2 and not self._buffers and not self._own_loss
         head = self.head if one_layer else None
-        return head is not None and list(map(id, head.parameters())) == list(map(id, self.parameters))
+        return head is not None and list(map(id, head.parameters())) == list(
+            map(id, self.parameters)
+        )
 
     @torch.no_grad()
     def _ends_in(self, layer: nn.Linear) -> bool:

@@ -29,7 +29,7 @@ def numbered_sites(settings: Settings) -> list[str]:
 def partition(settings: Settings, strata: Index) -> dict[str, Index]:
     """The rows of each site under `data.split`. `strata` is each row's class, from 0."""
     if names_a_file("data.split", settings.data_split):
-        return _read_split(settings, len(strata))
+        return read_split(settings, len(strata))
     rng = np.random.default_rng(derive(settings.seed, "partition"))
     names = numbered_sites(settings)
     rows = rng.permutation(len(strata))[: settings.data_rows or None]
@@ -91,8 +91,9 @@ def _feed_small_sites(owner: Index, allowed: NDArray[np.bool_]) -> None:
             owner[row] = site
 
 
-def _read_split(settings: Settings, size: int) -> dict[str, Index]:
-    path = Path(settings.data_split)
+def read_split(settings: Settings, size: int | None) -> dict[str, Index]:
+    """The split in a JSON file, for a data set of `size` rows where that is known."""
+    path, size = Path(settings.data_split), size or 2**62
     try:
         split = json.loads(path.read_bytes())
     except OSError as error:

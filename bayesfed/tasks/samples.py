@@ -64,7 +64,9 @@ class TableSamples:
         if schema.table is None:
             raise UserError("this site has a table, and the run was not opened on tables")
         inputs = schema.table.encode(tables.conceal(self.table, self.options, train))
-        return Rows.of(torch.from_numpy(inputs), torch.tensor(schema.table.encode_target(self.table)))
+        return Rows.of(
+            torch.from_numpy(inputs), torch.tensor(schema.table.encode_target(self.table))
+        )
 
 
 @dataclass(frozen=True, eq=False)

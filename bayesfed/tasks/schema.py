@@ -93,7 +93,9 @@ class Schema(_Frozen):
             return values
         shape = (-1, *[1] * (len(self.input_shape) - 1))
         dtype = torch.promote_types(values.dtype, torch.float32)
-        offset, scale = (torch.tensor(v, dtype=dtype).view(shape) for v in (self.offset, self.scale))
+        offset, scale = (
+            torch.tensor(v, dtype=dtype).view(shape) for v in (self.offset, self.scale)
+        )
         return (values - offset).div_(scale)
 
 

@@ -21,6 +21,8 @@ Buffer = bytes | bytearray | memoryview
 HANDLER_RAISED: int = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 REPLY_UNAVAILABLE: int = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 NODE_UNAVAILABLE: int = ErrorCode.NODE_UNAVAILABLE
+LOST = (NODE_UNAVAILABLE, ErrorCode.CLIENT_APP_CRASHED)
+"""The errors after which a site may well answer if it is asked again."""
 
 # The run and task id outside Flower's runtime, which draws its own from the positive integers.
 _STANDALONE = 0

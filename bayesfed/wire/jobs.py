@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 PROTOCOL = 1
 """The version of the documents that server and sites exchange, on every engine."""
 
+USER_MISTAKE = 1000
+"""The code of an error reply whose cause is in the settings, the data or the model."""
+
 Count = Annotated[float, Field(ge=-1e100, le=1e100)]
 Counts = Annotated[dict[Annotated[str, Field(max_length=40)], Count], Field(max_length=50_000)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -81,3 +84,6 @@ class Census(Document):
     rows: int = Field(ge=1)
     parameters: list[str]
     """The names of the trainable parameters, which tells them from buffers and frozen ones."""
+    buffers: list[str] = []
+    aliases: dict[str, str] = {}
+    """Each further name of a tied parameter, and the name under which it travels."""

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from pydantic import Field
 
 from bayesfed.evaluation.predictive import Readout
 from bayesfed.evaluation.saved import Card
 from bayesfed.settings import Scalar
 from bayesfed.tasks.schema import Description, Schema
-from bayesfed.wire.jobs import Counts, Document
+from bayesfed.wire.jobs import Count, Counts, Document
 
 HELLO = "query.hello"
 TRAIN = "train"
 SURVEY = "evaluate.survey"
 CLOSE = "evaluate.close"
 APPRAISE = "evaluate.appraise"
+
+
+class Greeting(Document):
+    """The one field of a `Plan` or a `Hello` that every release can read."""
+
+    protocol: int
+    name: str = ""
 
 
 class Plan(Document):
@@ -54,6 +63,8 @@ class Closing(Document):
     """The training rows of all sites together."""
     committed: int = 0
     """As in `Job`: the round whose state is this site's own."""
+    private: bool = False
+    """Whether the method keeps weights at the site."""
     fit_scale: bool = False
     calibration: Counts = {}
     """The summed histogram of the global model's conformal scores, once it is known."""
@@ -66,19 +77,26 @@ class Survey(Document):
 
 
 class Result(Document):
-    """A site's counts at the closing; `personal` and `alone` are on its held-out rows."""
+    """What a site says once its personal model is saved."""
 
     calibration: Counts = {}
     """The histogram of the global model's conformal scores."""
-    personal: Counts = {}
     personalizer: str = Field("none", max_length=200)
-    margin: float | None = None
+    margin: Count | None = None
     """How much lower the chosen model's NLL was than the global one's, on the rows that chose."""
     calibration_rows: int = Field(0, ge=0)
-    notes: list[str] = Field([], max_length=20)
+    notes: list[Annotated[str, Field(max_length=1000)]] = Field([], max_length=20)
 
 
 class Appraisal(Document):
-    """The calibrated global model's counts on a site's held-out rows."""
+    """Counts on a site's held-out rows: of the global model, its own, and the one it has alone."""
 
     shared: Counts = {}
+    personal: Counts = {}
+    alone: Counts = {}
+    differences: Counts = {}
+    """Sums and squares of row-by-row differences, as `personal-alone.nll` and so on."""
+    common: Counts = {}
+    """The personal model on the common test set, where there is one."""
+    tradeoff: Counts = {}
+    """Along the projection from the global posterior to the local one: `own-nll.STEP` and so on."""

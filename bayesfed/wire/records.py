@@ -13,6 +13,7 @@ from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
 from bayesfed.storage import raw_bytes
+from bayesfed.wire import flower
 
 NUMPY = "numpy.ndarray"
 """Flower's own encoding, so that `Array.numpy()` reads what we send."""
@@ -52,6 +53,15 @@ def encode(tensors: Mapping[str, Tensor], half: bool = False) -> ArrayRecord:
         else:
             stype, data = NUMPY, _numpy_header(dtype, tuple(tensor.shape)) + raw_bytes(tensor)
         record[name] = Array(dtype, tuple(tensor.shape), stype, data)
+    return record
+
+
+def lend(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """Like `encode`, but with no copy: the tensors must not change while the record lives."""
+    record = ArrayRecord()
+    for name, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        record[name] = flower.array(dtype, tensor.shape, RAW, raw_bytes(tensor))
     return record
 
 

@@ -214,7 +214,7 @@ def test_no_rows_give_the_factor(likelihood):
 )
 def test_no_proper_solution(likelihood, outputs, precision):
     x, _ = data(60, 2, outputs)
-    factor = Natural.prior(precision, prior(3 * outputs))
+    factor = Natural.prior(precision, prior(3 * outputs).mean, full=True)
     with pytest.raises(FloatingPointError):
         fit(x, x[:, 0] > 0, outputs, likelihood, factor=factor)
 

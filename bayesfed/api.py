@@ -1,0 +1,60 @@
+"""Running a whole federation on this machine from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bayesfed.errors import UserError
+from bayesfed.evaluation.saved import SUMMARY, read_metrics
+from bayesfed.server.launcher import LaunchedGrid
+from bayesfed.server.local_grid import LocalGrid
+from bayesfed.server.loop import Engine, Watcher, conduct
+from bayesfed.settings.reading import anchored, read_config
+from bayesfed.storage import read_json
+
+_ENGINES: dict[str, Engine] = {"local": LocalGrid, "grpc": LaunchedGrid}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, its summary.json and the lines of its metrics.jsonl."""
+
+    path: Path
+    summary: dict[str, Any]
+    metrics: list[dict[str, Any]]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def run(
+    settings: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    engine: str = "local",
+    resume: bool = False,
+    on_round: Watcher | None = None,
+) -> Run:
+    """Train with these keys, or with those of a TOML file, and write the results to `out`.
+
+    `on_round` is given each round's line of metrics and the number of rounds in all.
+
+    Raises:
+        UserError: for a mistake in the settings or the data.
+        RunError: if the run cannot go on. Its finished rounds are kept for `resume=True`.
+    """
+    if out is None:
+        raise UserError("give out=, the folder for the results")
+    if engine not in _ENGINES:
+        raise UserError(f"engine={engine!r}: choose {' or '.join(_ENGINES)}")
+    if settings is None or isinstance(settings, Mapping):
+        given = anchored(settings or {}, Path.cwd())
+    else:
+        given = read_config(Path(settings))
+    folder, watch = Path(out), on_round or (lambda line, rounds: None)
+    conduct(given, folder, _ENGINES[engine], resume=resume, simulation=True, watch=watch)
+    return Run(folder, read_json(folder / SUMMARY), read_metrics(folder))

@@ -1,0 +1,53 @@
+"""The `bayesfed` command. Each command imports what it needs late, so `--help` loads no torch."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from bayesfed import __version__
+from bayesfed.cli import certs, models, training
+from bayesfed.errors import BayesfedError, UserError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(training.run)
+app.command()(training.server)
+app.command()(training.client)
+app.command()(models.predict)
+app.command()(models.export)
+app.command()(models.withdraw)
+app.add_typer(certs.app, name="certs")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"bayesfed {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _bayesfed(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Bayesian federated learning on Flower."""
+
+
+def main() -> None:
+    """Exit with 0 on success, 2 for the user's mistake and 1 for a failed run."""
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        app(prog_name="bayesfed")
+    except BayesfedError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except BrokenPipeError:  # such as `bayesfed predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

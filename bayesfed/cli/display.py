@@ -1,0 +1,124 @@
+"""Progress on standard error, and the closing table on standard output."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+_FIGURES = {
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "nll": "NLL",
+    "ece": "ECE",
+    "brier": "Brier",
+    "auroc": "AUROC",
+    "coverage": "coverage",
+}
+_MODELS = {
+    "global": "global",
+    "global_at_sites": "global, at sites",
+    "personal": "personal, at sites",
+    "alone": "alone, at sites",
+}
+_MOST_NOTES = 8
+
+
+def _figure(name: str, value: float) -> str:
+    return f"{value:.1%}" if name in ("accuracy", "coverage") else f"{value:#.3g}".rstrip(".")
+
+
+def _live_figures(line: Mapping[str, Any]) -> str:
+    tested = "nll" in line
+    figures = line if tested else line.get("validation", {})
+    parts = [
+        f"{_FIGURES[n]} {_figure(n, figures[n])}"
+        for n in ("accuracy", "rmse", "nll")
+        if n in figures
+    ]
+    scored = f"  {'test' if tested else 'validation'} {'  '.join(parts)}" if parts else ""
+    return f"loss {line['loss']:.3f}{scored}"
+
+
+class _Lines(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        self._console.print(prefix + self.format(record), soft_wrap=True)
+
+
+def _console(stderr: bool = False) -> Console:
+    """Names and paths are users' text, which Rich must not read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[Mapping[str, Any], int], None]]:
+    """Show the log, and give a function that shows a round: as a bar, or else as a plain line."""
+    console, log = _console(stderr=True), logging.getLogger("bayesfed")
+    columns = (
+        "round",
+        MofNCompleteColumn(),
+        BarColumn(20),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bar = Progress(
+        *columns,
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("")
+
+    def show(line: Mapping[str, Any], rounds: int) -> None:
+        if sys.stderr.isatty():
+            bar.update(task, description=_live_figures(line), completed=line["round"], total=rounds)
+            bar.start()
+        else:
+            print(
+                f"round {line['round']}/{rounds}  {_live_figures(line)}",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    lines = _Lines(console)
+    log.addHandler(lines)
+    log.setLevel(logging.INFO)
+    try:
+        yield show
+    finally:
+        log.removeHandler(lines)
+        if bar.live.is_started:
+            bar.stop()
+
+
+def show_summary(folder: Path) -> None:
+    summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+    rows = {title: summary[key] for key, title in _MODELS.items() if summary.get(key)}
+    names = [name for name in _FIGURES if any(name in figures for figures in rows.values())]
+    table = Table("model", *(_FIGURES[name] for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
+    for title, figures in rows.items():
+        table.add_row(title, *(_figure(n, figures[n]) if n in figures else "" for n in names))
+    console = _console()
+    console.print(table if rows else "No rows were held out, so there are no figures.")
+    notes = [*summary.get("notes", [])]
+    notes += [
+        f"Site {s!r}: {n}" for s, entry in summary["sites"].items() for n in entry.get("notes", [])
+    ]
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES - 1 :] = [f"{len(notes) - _MOST_NOTES + 1} more are in summary.json"]
+    for note in notes:
+        console.print(f"Note: {note}", soft_wrap=True)
+    files = ("report.html", "summary.json", "posterior.safetensors", "metrics.jsonl", "sites")
+    found = ", ".join(name for name in files if (folder / name).exists())
+    console.print(f"Results are in {folder}: {found}", soft_wrap=True)

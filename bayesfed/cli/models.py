@@ -1,0 +1,81 @@
+"""The commands on a finished run: `predict`, `export` and `withdraw`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bayesfed.errors import UserError
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a site's.")]
+Factory = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="The model.kind of your own model.")
+]
+
+
+def predict(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, or .npy of raw inputs.")],
+    keys: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="coverage, device, or the file's conventions."
+        ),
+    ] = None,
+    site: Annotated[str | None, typer.Option(help="Use this site's personal model.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    coverage: Annotated[float | None, typer.Option(help="Of sets and intervals.")] = None,
+    factory: Factory = None,
+) -> None:
+    """Write a CSV of predictions with their uncertainty."""
+    from bayesfed.evaluation.model import load
+    from bayesfed.evaluation.writing import FILE_KEYS, write_predictions
+    from bayesfed.settings import gather, parse
+    from bayesfed.storage import replacing
+
+    given = gather(keys or []) | ({} if coverage is None else {"coverage": coverage})
+    if odd := [key for key in given if key not in ("coverage", "device", "model.kind", *FILE_KEYS)]:
+        raise UserError(f"{odd[0]} was fixed in training, and has no effect on a prediction")
+    settings = parse(given)
+    factory = factory or (settings.model_kind if "model.kind" in given else None)
+    model = load(folder, site, factory=factory, device=str(given.get("device", "cpu")))
+    coverage = settings.coverage if "coverage" in given else None
+    if out is None:
+        notes = write_predictions(model, file, settings, coverage, sys.stdout)
+    elif out.exists() and file.exists() and out.samefile(file):
+        raise UserError(f"--out {out} is the input, which would be lost")
+    else:
+        with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+            notes = write_predictions(model, file, settings, coverage, stream)
+    for note in notes:
+        print(f"warning: {note}", file=sys.stderr)
+
+
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(help="A new folder, or a new .safetensors file.")],
+) -> None:
+    """Write the global model with no site's state, for sharing."""
+    from bayesfed.evaluation.saved import GLOBAL, POSTERIOR, read_posterior, write_posterior
+
+    source = folder / GLOBAL if (folder / GLOBAL).exists() else folder / POSTERIOR
+    weights, layout, card = read_posterior(source)
+    if card.site is not None:
+        raise UserError(f"{folder} holds a site's own model and no global one")
+    target = out if out.suffix == ".safetensors" else out / POSTERIOR
+    if target.exists():
+        raise UserError(f"{target} exists already")
+    write_posterior(target, weights, layout, card)
+    print(target)
+
+
+def withdraw(
+    folder: Folder,
+    site: Annotated[str, typer.Option(help="The site that leaves.")],
+    out: Annotated[Path, typer.Option(metavar="NEW", help="The folder for the run without it.")],
+) -> None:
+    """Remove a site and its contribution from a bayes-admm or pvi run."""
+    from bayesfed.server import withdrawal
+
+    print(withdrawal.withdraw(folder, site, out))

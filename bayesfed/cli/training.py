@@ -1,0 +1,101 @@
+"""`run`, `server` and `client`."""
+
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bayesfed.errors import UserError
+
+Keys = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG.toml] [KEY=VALUE]...", help="Settings; the later ones win."),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Allow plain text beyond loopback.")]
+
+
+def run(
+    out: Out,
+    keys: Keys = None,
+    engine: Annotated[
+        str, typer.Option(metavar="local|grpc", help="grpc starts one process a site on loopback.")
+    ] = "local",
+    resume: Resume = False,
+) -> None:
+    """Run a whole federation on this machine."""
+    from bayesfed.cli.display import progress, show_summary
+    from bayesfed.settings import gather
+
+    given = gather(keys or [])
+    with progress() as watch:
+        from bayesfed import api
+
+        api.run(given, out, engine=engine, resume=resume, on_round=watch)
+    show_summary(out)
+
+
+def server(
+    out: Out,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the sites dial in.")],
+    keys: Keys = None,
+    resume: Resume = False,
+    insecure: Insecure = False,
+) -> None:
+    """Hold a federation whose sites are `bayesfed client` processes."""
+    from bayesfed.cli.display import progress, show_summary
+    from bayesfed.settings import gather
+
+    given = gather(keys or [])
+    with progress() as watch:
+        from bayesfed.server.launcher import listening
+        from bayesfed.server.loop import conduct
+
+        engine = partial(listening, listen=listen, insecure=insecure)
+        conduct(given, out, engine, resume=resume, simulation=False, watch=watch)
+    show_summary(out)
+
+
+def client(
+    keys: Keys = None,
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server's address.")] = "",
+    name: Annotated[str, typer.Option(metavar="SITE", help="This site's name.")] = "",
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="This site's folder, and at last its model.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Check the data and show what would be disclosed.")
+    ] = False,
+    insecure: Insecure = False,
+    simulation: Annotated[bool, typer.Option("--simulation", hidden=True)] = False,
+) -> None:
+    """Take part in a federation as one site."""
+    if simulation:
+        threading.Thread(target=_end_with_input, daemon=True).start()
+    if not check and not (server and name and state):
+        raise UserError("give --server, --name and --state, or else --check")
+    from bayesfed.cli.display import progress, show_summary
+    from bayesfed.client import process
+    from bayesfed.evaluation.saved import SUMMARY
+    from bayesfed.settings import gather
+
+    own = gather(keys or [])
+    if check or state is None:
+        print(process.preview(own, name or "site-000"))
+        return
+    with progress():
+        process.serve(own, server, name, state, insecure, simulation)
+    if (state / SUMMARY).exists():
+        show_summary(state)
+
+
+def _end_with_input() -> None:
+    """The process that started this one holds its input open for as long as it lives."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(1)

@@ -1,0 +1,65 @@
+"""A site as a process of its own, on the `grpc` engine."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from bayesfed.client.connection import serve_site
+from bayesfed.client.site import Site, handler
+from bayesfed.client.workbench import Workbench
+from bayesfed.errors import UserError
+from bayesfed.settings import Scalar, parse
+from bayesfed.storage import exclusive
+from bayesfed.tasks import tables
+from bayesfed.tasks.network import choose_device
+from bayesfed.tasks.sources import open_source
+from bayesfed.wire.credentials import tls_files
+
+log = logging.getLogger("bayesfed")
+
+
+def serve(
+    own: Mapping[str, Scalar],
+    server: str,
+    name: str,
+    state: Path,
+    insecure: bool = False,
+    simulation: bool = False,
+) -> None:
+    """Take part in the run at `server` until it ends."""
+    settings = parse(own)
+    choose_device(settings.device)
+    if settings.data_path and not Path(settings.data_path).exists():
+        raise UserError(f"data.path: {settings.data_path} does not exist")
+    site = Site(name, Workbench(own, simulation), state)
+    site.state.check()
+    with exclusive(state, "site"):
+        try:
+            serve_site(
+                handler(site),
+                server=server,
+                name=name,
+                tls=tls_files(settings),
+                insecure=insecure,
+                connect_timeout=settings.connect_timeout,
+                reconnect_timeout=settings.reconnect_timeout,
+                notify=log.info,
+            )
+        except UserError as error:
+            raise site.refused or error from None
+
+
+def preview(own: Mapping[str, Scalar], name: str) -> str:
+    """Read the site's data, and say what its greeting to a server would hold."""
+    if "data.path" in own and "data.source" not in own:
+        own = {**own, "data.source": "table"}
+    source = open_source(parse(own))
+    description = source.describe(name)
+    notes = [f"Note: {note}" for note in source.samples(name)[0].notes]
+    if description.table is not None:
+        told = tables.disclosure(description.table)
+    else:
+        told = description.model_dump_json(indent=1, exclude_none=True)
+    return "\n".join([*notes, told])

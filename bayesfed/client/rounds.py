@@ -1,0 +1,131 @@
+"""A site's part in a round: from a job to a local problem, and from its fit to a reply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flwr.app import RecordDict
+
+from bayesfed.client.state import State
+from bayesfed.client.training import Fit, first_posterior
+from bayesfed.client.workbench import RefusalError, Workbench
+from bayesfed.evaluation.predictive import Readout, Sampler
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance, squared_residual
+from bayesfed.posterior.gaussian import Gaussian, Natural, dual_step
+from bayesfed.posterior.weights import Weights
+from bayesfed.tasks.rows import Rows
+from bayesfed.wire.checks import document, read_document
+from bayesfed.wire.jobs import Job, Outcome
+from bayesfed.wire.records import decode, encode
+
+_LEAST_NOISE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One site's work on one job."""
+
+    site: str
+    bench: Workbench
+    state: State
+    job: Job
+
+    def rows(self) -> Rows:
+        bench = self.bench
+        if self.job.scope != "pooled":
+            return bench.rows(self.site).train
+        if not bench.simulation:
+            raise RefusalError(
+                "method=pooled needs every site's rows, so only `bayesfed run` has it"
+            )
+        return Rows.join([bench.rows(s).train for s in bench.source(bench.settings).site_names()])
+
+    def sampler(self, weights: Weights) -> Sampler:
+        return Sampler(self.bench.network, weights, CURVE_SAMPLES, self.job.seed)
+
+    def outcome(self, start: Weights, fit: Fit, dual_version: str = "") -> Outcome:
+        """With the figures of `start`, unless that is still the seeded first weights."""
+        job, sampler = self.job, self.sampler(start)
+        trained = job.round > 1 and (job.scope != "private" or job.committed > 0)
+        regression = self.bench.network.schema.task == "regression"
+        readout, held = (
+            Readout(noise_variance=job.noise_variance),
+            self.bench.rows(self.site).select,
+        )
+        learns_noise = trained and regression and self.bench.settings.noise_variance is None
+        return Outcome(
+            round=job.round,
+            loss=fit.loss,
+            clipped=fit.clipped,
+            floored=fit.floored,
+            retries=fit.retries,
+            squared_residual=squared_residual(sampler, self.rows()) if learns_noise else None,
+            validation=glance(sampler, readout, held) if trained and job.evaluate else {},
+            dual_version=dual_version,
+        )
+
+
+def train(site: str, bench: Workbench, state: State, content: RecordDict) -> RecordDict:
+    turn = Turn(site, bench, state, read_document(content, "job", Job))
+    job, layout = turn.job, bench.network.layout
+    if job.scope == "private" and job.committed:
+        start, noise_variance = state.own(job.committed)
+        update = {"noise_variance": noise_variance, "hess_init": None}
+        return _alone(Turn(site, bench, state, job.model_copy(update=update)), start)
+    start = Weights.from_named(decode(content.array_records["arrays"]), layout)
+    if job.scope == "private":
+        return _alone(turn, start)
+
+    dual = None
+    if "dual" in content:
+        dual = Natural(**decode(content.array_records["dual"]))
+    elif job.dual_version and (dual := state.dual(job.dual_version)) is None:
+        return RecordDict({"outcome": document(Outcome(round=job.round, needs_dual=True))})
+    consensus = _natural(turn, start.gaussian) if job.penalty else None
+    fit = _fit(turn, start, consensus, dual)
+    local = fit.weights.gaussian
+    record = encode(fit.weights.named(layout, not local.is_point), job.half)
+    version = ""
+    if consensus is not None:
+        if job.half:
+            local = Weights.from_named(decode(record), layout).gaussian
+        version = state.keep_dual(dual_step(dual, _natural(turn, local), consensus, job.dual_step))
+    return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit, version))})
+
+
+def _natural(turn: Turn, gaussian: Gaussian) -> Natural:
+    """As the server has it. Before the first round, the global posterior is the prior."""
+    if turn.job.kind == "isotropic":
+        return Natural.isotropic(gaussian.mean, turn.job.proximal)
+    return _prior(turn, gaussian) if gaussian.is_point else gaussian.natural()
+
+
+def _prior(turn: Turn, like: Gaussian) -> Natural:
+    return Natural.prior(turn.job.prior_precision, like.mean, turn.bench.settings.family == "full")
+
+
+def _fit(turn: Turn, start: Weights, consensus: Natural | None, dual: Natural | None) -> Fit:
+    job, trainer, rows = turn.job, turn.bench.trainer, turn.rows()
+    if job.kind == "point":
+        return trainer.point(rows, job, start, start.gaussian.mean, job.proximal)
+    factor = consensus or _prior(turn, start.gaussian)
+    if dual is not None and job.penalty:
+        factor = factor - dual / job.penalty
+    if job.kind == "isotropic":
+        return trainer.point(rows, job, start, factor.eta / job.proximal, job.proximal / job.ess)
+    if start.gaussian.is_point:
+        start = first_posterior(start, job)
+    return trainer.variational(rows, job, start, factor)
+
+
+def _alone(turn: Turn, start: Weights) -> RecordDict:
+    """Train private weights, which stay here with the site's own estimate of the noise."""
+    job, fit = turn.job, _fit(turn, start, None, None)
+    noise_variance = job.noise_variance
+    if (
+        turn.bench.network.schema.task == "regression"
+        and turn.bench.settings.noise_variance is None
+    ):
+        noise_variance = max(squared_residual(turn.sampler(fit.weights), turn.rows()), _LEAST_NOISE)
+    turn.state.keep_own(job.round, job.committed, fit.weights, noise_variance)
+    return RecordDict({"outcome": document(turn.outcome(start, fit))})

@@ -1,0 +1,102 @@
+"""One site: it answers each of the server's messages from its own rows and its own folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from bayesfed.client import closing, rounds
+from bayesfed.client.state import State
+from bayesfed.client.training import DivergedError
+from bayesfed.client.workbench import RefusalError, Workbench
+from bayesfed.errors import BayesfedError, UserError
+from bayesfed.names import check_site_name
+from bayesfed.wire import flower
+from bayesfed.wire.checks import document, read_document
+from bayesfed.wire.jobs import PROTOCOL, USER_MISTAKE
+from bayesfed.wire.plan import APPRAISE, CLOSE, HELLO, SURVEY, TRAIN, Greeting, Hello, Plan
+
+log = logging.getLogger("bayesfed")
+
+_MASKED = "the site's own log has the cause, which may quote its data"
+_CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, APPRAISE: closing.appraise}
+
+
+class Site:
+    """`refused` is the mistake, if any, for which the site last declined to take part."""
+
+    def __init__(self, name: str, bench: Workbench, folder: Path) -> None:
+        self.name, self.bench, self.state = check_site_name(name), bench, State(folder, name)
+        self.refused: UserError | None = None
+
+    def handle(self, message: Message) -> Message:
+        kind, content = message.metadata.message_type, message.content
+        body: RecordDict | Error
+        with self.bench.lock:
+            try:
+                body = self._hello(content) if kind == HELLO else self._work(kind, content)
+            except Exception as error:
+                code = USER_MISTAKE if isinstance(error, UserError) else flower.HANDLER_RAISED
+                body = Error(code, self._told(error))
+        return flower.reply(message.metadata, body)
+
+    def _work(self, kind: str, content: RecordDict) -> RecordDict:
+        plan = read_document(content, "plan", Plan)
+        self.bench.follow(plan)
+        self.state.claim(plan.run_id)
+        if kind == TRAIN:
+            return rounds.train(self.name, self.bench, self.state, content)
+        return _CLOSING[kind](closing.Ending.of(self.name, self.bench, self.state, plan, content))
+
+    def _hello(self, content: RecordDict) -> RecordDict:
+        hello, self.refused = Hello(protocol=PROTOCOL, name=self.name), None
+        try:
+            if (theirs := read_document(content, "plan", Greeting).protocol) != PROTOCOL:
+                raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {theirs}")
+            plan = read_document(content, "plan", Plan)
+            self.state.check()
+            self.bench.follow(plan)
+            source = self.bench.source(self.bench.settings)
+            hello = hello.model_copy(update={"description": source.describe(self.name)})
+            if plan.data is not None:
+                self.bench.rows(self.name)
+            for note in source.samples(self.name)[0].notes:
+                log.warning("site %r: %s", self.name, note)
+        except UserError as error:
+            self.refused = error
+            hello = Hello(protocol=PROTOCOL, name=self.name, refusal=self._told(error)[:4000])
+        return RecordDict({"hello": document(hello)})
+
+    def _told(self, error: Exception) -> str:
+        """What the server hears of a failure. A message about the data can quote a row."""
+        known = isinstance(error, BayesfedError)
+        text = str(error) if known else f"{type(error).__name__}: {error}"
+        if not known or not (self.bench.simulation or self.refused):
+            log.error("site %r: %s", self.name, text, exc_info=not known)
+        if self.bench.simulation or isinstance(error, RefusalError | DivergedError):
+            return text
+        kind = "it cannot use its data or its folder" if known else type(error).__name__
+        return f"{kind}; {_MASKED}"
+
+
+def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
+    """The one ClientApp of every method. Engines differ only in how they find a node's site."""
+    app = ClientApp()
+
+    def answer(message: Message, context: Context) -> Message:
+        return site_of(context).handle(message)
+
+    for kind in (HELLO, TRAIN, *_CLOSING):
+        category, _, action = kind.partition(".")
+        getattr(app, category)(action or "default")(answer)
+    return app
+
+
+def handler(site: Site) -> Callable[[Message], Message]:
+    """The ClientApp on one site, for the engines that run without Flower's runtime."""
+    app, context = client_app(lambda _context: site), Context(0, 0, {}, RecordDict(), {})
+    return lambda message: app(message, context)

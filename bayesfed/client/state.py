@@ -1,0 +1,89 @@
+"""A site's state folder: what it carries from round to round, and at the end its model."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from bayesfed.errors import RunError, UserError
+from bayesfed.evaluation.saved import SITE_FILES
+from bayesfed.posterior.gaussian import Natural
+from bayesfed.posterior.weights import Weights
+from bayesfed.storage import read_json, read_tensors, write_json, write_tensors, writing
+
+_OWNER = "site.json"
+_DUAL = "dual.safetensors"
+_ROUNDS = "rounds"
+_KEPT_ROUNDS = 2
+"""Committed rounds to keep: the server falls back by one if its last checkpoint is damaged."""
+
+
+class State:
+    def __init__(self, folder: Path, site: str) -> None:
+        self.folder, self._site, self._run_id = folder, site, ""
+
+    def check(self) -> str | None:
+        """Refuse a folder that belongs to something else, and return the run that it holds."""
+        if not (self.folder / _OWNER).exists():
+            if taken := [name for name in (*SITE_FILES, _ROUNDS) if (self.folder / name).exists()]:
+                raise UserError(f"{self.folder} holds {taken[0]} and is not a site's state folder")
+            return None
+        owner = read_json(self.folder / _OWNER)
+        if owner.get("site") != self._site:
+            raise UserError(
+                f"{self.folder} is the state of site {owner.get('site')!r}, not {self._site!r}"
+            )
+        return str(owner.get("run_id"))
+
+    def claim(self, run_id: str) -> None:
+        """Use the folder for this run. An earlier run's files move to `previous/`."""
+        if run_id == self._run_id:
+            return
+        earlier = self.check()
+        if earlier != run_id:
+            with writing(self.folder):
+                (self.folder / _DUAL).unlink(missing_ok=True)
+                for name in (*SITE_FILES, _ROUNDS):
+                    if earlier and (self.folder / name).exists():
+                        self._move(self.folder / name, self.folder / "previous" / earlier / name)
+                    self._move(self.folder / "previous" / run_id / name, self.folder / name)
+            write_json(self.folder / _OWNER, {"site": self._site, "run_id": run_id})
+        self._run_id = run_id
+
+    @staticmethod
+    def _move(source: Path, target: Path) -> None:
+        if source.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source, target)
+
+    def dual(self, version: str) -> Natural | None:
+        """The site's copy of its dual, if it is whole and is the one that the server means."""
+        try:
+            tensors, about = read_tensors(self.folder / _DUAL)
+        except UserError:
+            return None
+        return Natural(**tensors) if about["checksum"] == version else None
+
+    def keep_dual(self, dual: Natural) -> str:
+        """Return the copy's version. It need not be durable, since the server has the truth."""
+        return write_tensors(self.folder / _DUAL, vars(dual), durable=False)
+
+    def own(self, committed: int) -> tuple[Weights, float]:
+        """The site's private weights and noise variance after the round `committed`."""
+        try:
+            tensors, about = read_tensors(self.folder / _ROUNDS / f"{committed}.safetensors")
+        except UserError as error:
+            raise RunError(f"this site's state after round {committed} is lost: {error}") from None
+        return Weights.from_packed(tensors), about["noise_variance"]
+
+    def keep_own(
+        self, round_: int, committed: int, weights: Weights, noise_variance: float
+    ) -> None:
+        """Store a round's result beside the last. It counts only once the server names it."""
+        folder = self.folder / _ROUNDS
+        about = {"noise_variance": noise_variance}
+        write_tensors(folder / f"{round_}.safetensors", weights.packed(), about)
+        stored = sorted(int(f.stem) for f in folder.glob("*.safetensors") if f.stem.isdecimal())
+        kept = {round_, *[number for number in stored if number <= committed][-_KEPT_ROUNDS:]}
+        for number in set(stored) - kept:
+            (folder / f"{number}.safetensors").unlink(missing_ok=True)

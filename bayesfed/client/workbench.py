@@ -1,0 +1,85 @@
+"""What the sites of one process share: their data source, their network and its optimiser."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+
+import torch
+
+from bayesfed.client.training import Trainer
+from bayesfed.errors import UserError
+from bayesfed.settings import Scalar, Settings
+from bayesfed.settings.reading import at_site
+from bayesfed.tasks.network import Network, choose_device
+from bayesfed.tasks.sources import SiteRows, Source, open_source
+from bayesfed.wire.plan import Plan
+
+_WIDE_LAYER = 1024
+
+
+class RefusalError(UserError):
+    """A mistake whose message says nothing of the site's rows, so the server may be told."""
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count(settings: Settings) -> int:
+    """One for a small model, which more would slow down; else this process's share of the cores."""
+    narrow = max(map(int, settings.model_hidden.split(","))) <= _WIDE_LAYER
+    small = narrow and settings.model_kind in ("auto", "linear", "mlp", "cnn")
+    return settings.threads or (1 if small else max(1, cores() // (settings.workers or 1)))
+
+
+class Workbench:
+    """`own` are the keys from the site's own command line. Hold `lock` while using it.
+
+    In a `simulation` one person runs everything: errors are told whole, and rows may be pooled.
+    """
+
+    settings: Settings
+    network: Network
+    trainer: Trainer
+
+    def __init__(self, own: Mapping[str, Scalar], simulation: bool = False) -> None:
+        self.own, self.simulation = dict(own), simulation
+        self.lock = threading.RLock()
+        self._plan: Plan | None = None
+        self._source: tuple[object, Source] | None = None
+        self._rows: dict[str, SiteRows] = {}
+
+    def source(self, settings: Settings) -> Source:
+        key = [v for k, v in settings.keyed().items() if k == "seed" or k.startswith("data.")]
+        if self._source is None or self._source[0] != key:
+            self._source = key, open_source(settings)
+        return self._source[1]
+
+    def follow(self, plan: Plan) -> None:
+        """Get ready for `plan`, which is nearly always the one before."""
+        if plan == self._plan:
+            return
+        self._plan, self._rows = None, {}
+        try:
+            self.settings = at_site(plan.settings, self.own)
+            torch.set_num_threads(thread_count(self.settings))
+            device = choose_device(self.settings.device)
+        except UserError as error:
+            raise RefusalError(str(error)) from None
+        if plan.data is not None:
+            self.network = Network.build(self.settings, plan.data, device)
+            if self.network.fingerprint() != plan.fingerprint:
+                raise RefusalError(
+                    "its model differs from the server's, in shape or in frozen weights"
+                )
+            self.trainer = Trainer(self.network, self.settings)
+        self._plan = plan
+
+    def rows(self, site: str) -> SiteRows:
+        if site not in self._rows:
+            self._rows[site] = self.source(self.settings).rows(site, self.network.schema)
+        return self._rows[site]

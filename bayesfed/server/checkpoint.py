@@ -1,0 +1,118 @@
+"""checkpoint/: files that are never rewritten, and one manifest a round that names them.
+
+A round commits at the instant that its manifest is renamed into place. The manifest before it is
+kept too, with its files, in case the disk damages the last.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bayesfed.errors import UserError
+from bayesfed.settings import Scalar
+from bayesfed.settings.tuning import Tuning
+from bayesfed.storage import NewerFormatError, read_json, read_tensors, write_json, writing
+from bayesfed.strategies.ledger import Ledger
+from bayesfed.strategies.shelf import Shelf, Stored
+from bayesfed.tasks.schema import Schema
+
+log = logging.getLogger("bayesfed")
+
+_KEPT = 2
+_FileName = Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
+
+
+class Saved(BaseModel):
+    """All of a federation's state but its tensors."""
+
+    run_id: str
+    given: dict[str, Scalar]
+    """The keys as the user gave them."""
+    tuning: Tuning
+    data: Schema
+    fingerprint: str
+    ledger: Ledger
+    withdrawn: list[str] = []
+    line: dict[str, Any] = {}
+    """This round's line of metrics.jsonl, which a crash may have kept from that file."""
+    closed: bool = False
+    files: dict[str, tuple[_FileName, str]] = {}
+    """The file and the checksum of each item on the shelf."""
+
+
+class Checkpoint:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoint"
+        self._data = self.folder / "data"
+        self._files: dict[int, set[str]] = {}
+
+    def rounds(self) -> list[int]:
+        """The rounds that have a manifest, oldest first."""
+        numbers = (path.stem.removeprefix("round-") for path in self.folder.glob("round-*.json"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def shelf(self, budget_mib: int, saved: Saved | None = None) -> Shelf:
+        stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
+        return Shelf(self._data, budget_mib * 2**20, stored)
+
+    def commit(self, saved: Saved, shelf: Shelf) -> None:
+        number = saved.ledger.round
+        saved.files = dict(shelf.settle())
+        state = saved.model_dump(mode="json")
+        write_json(self._manifest(number), {"checksum": _checksum(state), "state": state})
+        self._files[number] = {file for file, _ in saved.files.values()}
+        self._files = {n: self._files[n] for n in sorted(self._files)[-_KEPT:]}
+        with writing(self.folder):
+            for old in set(self.rounds()) - set(self._files):
+                self._manifest(old).unlink()
+            needed = set().union(*self._files.values())
+            for path in self._data.iterdir():
+                if path.name not in needed:
+                    path.unlink()
+
+    def latest(self) -> Saved | None:
+        """The last round whose files are all whole; None if no round was ever committed."""
+        found, damage = None, []
+        for number in reversed(self.rounds()):
+            try:
+                saved = self._read(number, verify=found is None)
+            except NewerFormatError:
+                raise
+            except UserError as error:
+                damage += [] if found else [str(error)]
+                continue
+            found = found or saved
+            self._files[number] = {file for file, _ in saved.files.values()}
+        if damage and found is None:
+            raise UserError(f"no round of the checkpoint can be used: {damage[0]}")
+        if damage and found is not None:
+            log.warning("%s; going back to round %d, which is whole", damage[0], found.ledger.round)
+        return found
+
+    def _read(self, number: int, verify: bool) -> Saved:
+        path = self._manifest(number)
+        document = read_json(path)
+        if document.get("checksum") != _checksum(document.get("state", {})):
+            raise UserError(f"{path} is damaged: its checksum does not match")
+        try:
+            saved = Saved.model_validate(document["state"])
+        except (KeyError, ValidationError):
+            raise UserError(f"{path} is not a bayesfed checkpoint") from None
+        for file, checksum in saved.files.values() if verify else ():
+            if read_tensors(self._data / file)[1]["checksum"] != checksum:
+                raise UserError(f"{self._data / file} is not the file that {path.name} names")
+        return saved
+
+    def _manifest(self, number: int) -> Path:
+        return self.folder / f"round-{number:06d}.json"
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()

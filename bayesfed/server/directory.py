@@ -1,0 +1,103 @@
+"""Which node is which site. A node's id is no identity, so each new node is asked its name."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from bayesfed.errors import UserError
+from bayesfed.names import check_site_name
+from bayesfed.server.grid import BaseGrid
+from bayesfed.server.roll import Roll
+from bayesfed.wire import flower
+from bayesfed.wire.checks import document, read_document
+from bayesfed.wire.codec import plain_text
+from bayesfed.wire.jobs import PROTOCOL
+from bayesfed.wire.plan import HELLO, Greeting, Hello, Plan
+from bayesfed.wire.records import MalformedError
+
+log = logging.getLogger("bayesfed")
+
+
+class Directory:
+    """A `strict` directory stops the run at a refusal, as nobody is there to put a site right."""
+
+    def __init__(self, grid: Grid, roll: Roll, plan: Plan, strict: bool) -> None:
+        self._grid, self._roll, self.strict = grid, roll, strict
+        self._ours = grid if isinstance(grid, BaseGrid) else None
+        self.nodes: dict[str, int] = {}
+        self.refused: dict[str, str] = {}
+        self.greetings: dict[str, int] = {}
+        self._greeted: set[int] = set()
+        self._began, self._left = time.monotonic(), dict[str, float]()
+        self.announce(plan)
+
+    def announce(self, plan: Plan) -> None:
+        self.plan, self.plan_record = plan, document(plan)
+
+    def look(self) -> None:
+        """Greet the nodes that are new, and forget those that have gone."""
+        present = set(self._grid.get_node_ids())
+        if gone := self._greeted - present:
+            for node in gone:
+                self.lose(node)
+        if new := sorted(present - self._greeted):
+            content = RecordDict({"plan": self.plan_record})
+            ids = self._grid.push_messages([flower.instruction(content, n, HELLO) for n in new])
+            self.greetings |= dict(zip(ids, new, strict=True))
+            self._greeted.update(new)
+
+    def lose(self, node: int) -> None:
+        """If the node is still there after all, the next `look` greets it again."""
+        self._greeted.discard(node)
+        for site in [site for site, at in self.nodes.items() if at == node]:
+            del self.nodes[site]
+            self._left[site] = time.monotonic()
+
+    def away_for(self, site: str) -> float:
+        return time.monotonic() - self._left.get(site, self._began)
+
+    def hear(self, reply: Message) -> None:
+        """Take in the reply to a greeting."""
+        node = self.greetings.pop(reply.metadata.reply_to_message_id)
+        if reply.has_error() and reply.error.code in flower.LOST:
+            self.lose(node)
+            return
+        vouched = self._ours.site_name(node) if self._ours else None
+        name = vouched or f"node {node}"
+        try:
+            if reply.has_error():
+                raise UserError(plain_text(reply.error.reason or "it failed"))
+            greeting = read_document(reply.content, "hello", Greeting)
+            name = vouched or check_site_name(greeting.name)
+            if greeting.protocol != PROTOCOL:
+                raise UserError(
+                    f"it speaks protocol {greeting.protocol} and the server {PROTOCOL}: give both"
+                    " the same release of bayesfed"
+                )
+            hello = read_document(reply.content, "hello", Hello)
+            if hello.name != name:
+                raise UserError("it calls itself by another site's name")
+            if hello.description is None:
+                raise UserError(plain_text(hello.refusal))
+            if name in self.nodes and self.plan.data is None and self._ours is None:
+                raise UserError(f"nodes {self.nodes[name]} and {node} both have that name")
+            self._roll.welcome(name, hello.description)
+        except (UserError, MalformedError) as error:
+            self.refuse(name, node, str(error))
+            return
+        if node in self._greeted:
+            self.nodes[name] = node
+        self.refused.pop(name, None)
+
+    def refuse(self, site: str, node: int | None, reason: str) -> None:
+        text = f"site {site!r} cannot take part: {reason}"
+        if self.strict:
+            raise UserError(text)
+        log.warning("%s", text)
+        self.refused[site] = reason
+        if self._ours and node is not None:
+            self._ours.dismiss(node, reason)

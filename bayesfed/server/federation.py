@@ -1,0 +1,115 @@
+"""An opened run on the server: its method, its state, and one round of it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from bayesfed.client.workbench import Workbench
+from bayesfed.errors import UserError
+from bayesfed.evaluation import metrics
+from bayesfed.evaluation.predictive import Readout, Sampler
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance
+from bayesfed.server.checkpoint import Saved
+from bayesfed.server.courier import Courier
+from bayesfed.server.folder import RunFolder, resolved_settings
+from bayesfed.strategies.ledger import Task
+from bayesfed.strategies.registry import METHODS
+from bayesfed.strategies.shelf import Shelf
+from bayesfed.tasks.network import Network, choose_device
+from bayesfed.tasks.rows import Rows
+from bayesfed.wire.jobs import PROTOCOL
+from bayesfed.wire.plan import TRAIN, Plan
+
+log = logging.getLogger("bayesfed")
+
+
+def plan_of(saved: Saved) -> Plan:
+    return Plan(
+        protocol=PROTOCOL,
+        run_id=saved.run_id,
+        settings=resolved_settings(saved).for_sites(),
+        data=saved.data,
+        fingerprint=saved.fingerprint,
+        sites=len(saved.ledger.sites),
+    )
+
+
+class Federation:
+    def __init__(self, folder: RunFolder, saved: Saved, shelf: Shelf, bench: Workbench) -> None:
+        self.folder, self.saved, self.ledger, self._bench = folder, saved, saved.ledger, bench
+        self.settings = settings = resolved_settings(saved)
+        self.network = Network.build(settings, saved.data, choose_device(settings.device))
+        if self.network.fingerprint() != saved.fingerprint:
+            raise UserError(
+                "the model has changed since the run opened, in shape or frozen weights"
+            )
+        task = Task(self.network.layout, saved.data.task == "regression", saved.data.target_scale)
+        self.method = METHODS[settings.method]()
+        self.method.open(settings, saved.tuning, task, saved.ledger, shelf)
+        self._clock = time.monotonic()
+
+    @cached_property
+    def common_test(self) -> Rows | None:
+        """The test rows of a public data set or a simulation. A real server may have no data."""
+        public = self.settings.data_source in ("digits", "fashion-mnist")
+        if not (self.method.shares_weights and (public or self._bench.simulation)):
+            return None
+        try:
+            return self._bench.source(self.settings).common_test(self.saved.data)
+        except UserError as error:
+            log.warning("the server has no test set, so it will use the sites' rows: %s", error)
+            return None
+
+    @property
+    def readout(self) -> Readout:
+        scale = self.settings.logit_scale or 1.0
+        return Readout(logit_scale=scale, noise_variance=self.ledger.noise_variance)
+
+    def sampler(self, samples: int) -> Sampler:
+        return Sampler(self.network, self.method.weights, samples, self.settings.seed)
+
+    def commit(self) -> None:
+        self.folder.checkpoint.commit(self.saved, self.method.shelf)
+
+    def play_round(self, courier: Courier) -> dict[str, Any]:
+        """Train, fold and commit one round, and return its line of metrics."""
+        method, sites = self.method, self.ledger.sites
+        method.begin()
+        title, asked = f"round {method.round.number}", method.round.sites
+        courier.bytes_sent = courier.bytes_received = 0
+        largest_first = sorted(asked, key=lambda site: -sites[site].rows)
+        absent = courier.exchange(TRAIN, title, largest_first, method.instruction, method.accept)
+        absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
+        courier.require(title, len(asked), absent)
+        line = method.fold()
+        self._remark(title, absent, line.get("retries", {}))
+        line |= {"absent": absent} if absent else {}
+        line |= {"bytes_sent": courier.bytes_sent, "bytes_received": courier.bytes_received}
+        line["seconds"] = time.monotonic() - self._clock
+        line |= self._curve_point()
+        self._clock = time.monotonic()
+        self.saved.line = line
+        self.commit()
+        self.folder.append_metrics(line)
+        return line
+
+    def _remark(self, title: str, absent: dict[str, str], retries: dict[str, int]) -> None:
+        for site, why in absent.items():
+            log.warning("%s went on without site %r: %s", title, site, why)
+        if retries and self.settings.family != "full":  # Newton shortens its steps routinely
+            log.warning(
+                "%s: %s diverged, and trained again with smaller steps", title, sorted(retries)
+            )
+
+    def _curve_point(self) -> dict[str, float]:
+        every = self.settings.eval_every
+        if not every or self.ledger.round % every or (test := self.common_test) is None:
+            return {}
+        rows = test.take(torch.arange(min(len(test), self.settings.eval_rows)))
+        figures = metrics.figures(glance(self.sampler(CURVE_SAMPLES), self.readout, rows))
+        return {name: value for name, value in figures.items() if name != "rows"}

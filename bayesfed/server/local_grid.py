@@ -1,0 +1,187 @@
+"""The `local` engine: a Flower grid whose nodes are served by this process, or by a few workers."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import queue
+import signal
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from flwr.app import Error, Message, Metadata, RecordDict
+
+from bayesfed.client.site import Site, handler
+from bayesfed.client.workbench import Workbench, cores, thread_count
+from bayesfed.errors import RunError
+from bayesfed.names import folder_name
+from bayesfed.server.grid import BaseGrid
+from bayesfed.server.opening import Venue
+from bayesfed.settings import Scalar
+from bayesfed.tasks.network import choose_device
+from bayesfed.wire import codec, flower
+
+_FIRST_NODE_ID = 2  # Flower keeps 1 for the server.
+
+
+class _Host:
+    """Any site of the run. A site's state is on disk, so every worker can be every site."""
+
+    def __init__(self, bench: Workbench, folder: Path, sites: list[str]) -> None:
+        self._bench, self._folder, self._sites = bench, folder, sites
+
+    def answer(self, message: Message) -> Message:
+        name = self._sites[message.metadata.dst_node_id - _FIRST_NODE_ID]
+        return handler(Site(name, self._bench, self._folder / "sites" / folder_name(name)))(message)
+
+
+class LocalGrid(BaseGrid):
+    """Forked workers share the data that this process has loaded. Others read it for themselves."""
+
+    def __init__(self, venue: Venue) -> None:
+        super().__init__()
+        assert venue.sites is not None
+        self._sites, settings = venue.sites, venue.settings
+        on_cpu = choose_device(settings.device).type == "cpu"
+        busy = 1 if settings.method == "pooled" else len(self._sites)
+        workers = min(
+            busy, settings.workers or (cores() // (settings.threads or 1) if on_cpu else 1)
+        )
+        workers = max(1, workers)
+        venue.bench.own["workers"] = workers
+        self.window = 2 * workers
+        self._host = _Host(venue.bench, venue.folder, self._sites)
+        self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._ready: deque[Message] = deque()
+        self._wanted: set[str] = set()
+        self._processes: list[multiprocessing.process.BaseProcess] = []
+        if workers > 1:
+            # OpenMP's threads and a CUDA context do not survive a fork.
+            alone = thread_count(settings.model_copy(update={"workers": workers})) == 1
+            self._start(workers, venue, fork=on_cpu and alone and sys.platform == "linux")
+
+    def _start(self, workers: int, venue: Venue, fork: bool) -> None:
+        context = (
+            multiprocessing.get_context("fork") if fork else multiprocessing.get_context("spawn")
+        )
+        pipes = []
+        for _ in range(workers):
+            ours, theirs = context.Pipe()
+            bench = venue.bench if fork else venue.bench.own
+            arguments = (theirs, bench, venue.folder, self._sites)
+            self._processes.append(context.Process(target=_work, args=arguments, daemon=True))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+                self._processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        for pipe in pipes:
+            threading.Thread(target=self._feed, args=(pipe,), daemon=True).start()
+
+    def _feed(self, pipe: Connection) -> None:
+        try:
+            with pipe:
+                for message in iter(self._jobs.get, None):
+                    asked = message.metadata
+                    _send(pipe, message)
+                    del message
+                    self._done.put(flower.reply(asked, _receive(pipe)[1]))
+        except (EOFError, OSError):
+            self._done.put(None)
+
+    def get_node_ids(self) -> list[int]:
+        return list(range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(self._sites)))
+
+    def site_name(self, node_id: int) -> str:
+        return self._sites[node_id - _FIRST_NODE_ID]
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        ids = []
+        for message in messages:
+            ids.append(flower.stamp(message))
+            self._jobs.put(message)
+        self._wanted.update(ids)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        ids = set(message_ids)
+        for _ in range(len(self._ready)):
+            asked = self._ready[0].metadata.reply_to_message_id
+            if asked not in self._wanted:
+                self._ready.popleft()
+            elif asked in ids:
+                self._wanted.remove(asked)
+                yield self._ready.popleft()
+            else:
+                self._ready.rotate(-1)
+
+    def wait(self, timeout: float) -> None:
+        """With no workers, this is where a site does its work."""
+        try:
+            if self._processes:
+                reply = self._done.get(timeout=timeout)
+            else:
+                message = self._jobs.get(timeout=timeout)
+                reply = message and self._host.answer(message)
+        except queue.Empty:
+            return
+        if reply is None:
+            raise RunError(
+                "a worker process died, perhaps for want of memory: continue with --resume and"
+                " fewer `workers`. A script must call bayesfed.run only if __name__ == '__main__'"
+            )
+        self._ready.append(reply)
+
+    def cancel(self, message_ids: Iterable[str]) -> None:
+        self._wanted.difference_update(message_ids)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            self._jobs.put(None)
+        for process in self._processes:
+            process.join()
+        self._processes = []
+
+
+def _send(pipe: Connection, message: Message) -> None:
+    body, about = codec.pack(message), message.metadata
+    pipe.send_bytes(f"{about.dst_node_id} {about.message_type} {body.manifest_size}".encode())
+    pipe.send_bytes(b"".join(body.pieces))
+
+
+def _receive(pipe: Connection) -> tuple[Metadata, RecordDict | Error]:
+    node, kind, manifest_size = pipe.recv_bytes().decode().split()
+    about = flower.instruction(RecordDict(), int(node), kind).metadata
+    return about, codec.unpack(memoryview(pipe.recv_bytes()), int(manifest_size))
+
+
+def _work(
+    pipe: Connection, bench: Workbench | Mapping[str, Scalar], folder: Path, sites: list[str]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    host = _Host(bench if isinstance(bench, Workbench) else Workbench(bench, True), folder, sites)
+    try:
+        while True:
+            about, content = _receive(pipe)
+            assert isinstance(content, RecordDict)
+            _send(
+                pipe,
+                host.answer(flower.instruction(content, about.dst_node_id, about.message_type)),
+            )
+    except (EOFError, OSError):
+        return
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

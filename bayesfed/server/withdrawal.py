@@ -1,0 +1,76 @@
+"""Taking a site, and what it contributed, out of a run."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+
+from bayesfed.client.workbench import Workbench
+from bayesfed.errors import UserError
+from bayesfed.evaluation.saved import POSTERIOR, read_metrics, write_posterior
+from bayesfed.server.federation import Federation, plan_of
+from bayesfed.server.folder import RunFolder
+from bayesfed.settings import parse
+from bayesfed.storage import exclusive
+from bayesfed.strategies.admm import BayesADMM
+from bayesfed.strategies.registry import METHODS
+
+
+def withdraw(run: Path, site: str, out: Path) -> str:
+    """Write the run without `site` to `out`, leaving `run` as it is. Returns what was achieved."""
+    source, target = RunFolder(run), RunFolder(out)
+    if not any(source.checkpoint.rounds()):
+        raise UserError(f"{run} holds no checkpoint of a run")
+    target.refuse_if_taken()
+    with exclusive(run, "server"), exclusive(out, "server"):
+        saved = source.checkpoint.latest()
+        assert saved is not None
+        settings, members = parse(saved.given), saved.ledger.sites
+        if not issubclass(METHODS[settings.method], BayesADMM):
+            raise UserError(
+                f"method={settings.method} keeps no record of what each site contributed, so only"
+                " training again can remove one; `bayes-admm` and `pvi` can withdraw a site"
+            )
+        if site not in members:
+            raise UserError(f"{run} has no site {site!r}; it has {sorted(members)[:12]}")
+        if not any(member.answered for name, member in members.items() if name != site):
+            raise UserError(f"{site!r} is the only site that has contributed: nothing would remain")
+        old, shelf = (
+            source.checkpoint.shelf(0, saved),
+            target.checkpoint.shelf(settings.memory_budget),
+        )
+        for key in saved.files:
+            shelf[key] = old[key]
+        federation = Federation(target, saved, shelf, Workbench(saved.given))
+        method = federation.method
+        assert isinstance(method, BayesADMM)
+        method.withdraw(site)
+        saved.run_id, saved.closed = secrets.token_hex(8), False
+        saved.withdrawn.append(site)
+        federation.commit()
+        target.write_metrics(
+            [line for line in read_metrics(run) if line["round"] <= saved.ledger.round]
+        )
+        target.write_config(federation.settings)
+        card = plan_of(saved).card().model_copy(update={"readout": federation.readout})
+        write_posterior(out / POSTERIOR, method.weights, federation.network.layout, card)
+    return _account(federation, site, out)
+
+
+def _account(federation: Federation, site: str, out: Path) -> str:
+    settings, regression = federation.settings, federation.method.task.regression
+    if regression and settings.family == "full":
+        how = "exact once the run has converged, since the model is conjugate"
+    else:
+        how = "approximate, since the model is not conjugate: further rounds reduce what is left"
+    remains = ["the agreed columns and classes, with their counts", "the derived settings"]
+    remains += ["the shared scaling of inputs and targets"] if settings.data_standardize else []
+    remains += ["the learned noise variance"] if regression and not settings.noise_variance else []
+    remains += ["the averaged buffers"] if federation.method.weights.buffers else []
+    remains += ["the learning curves", "the old run's folder and every copy of its model"]
+    return (
+        f"Withdrew {site!r}. The removal is {how}.\n"
+        f"What its data still shaped: {'; '.join(remains)}.\n"
+        f"The posterior in {out} is not calibrated yet. Resume that run to close it again, with"
+        f" rounds={federation.ledger.segments[-1] + 5} or more to let the others train on."
+    )

@@ -1,0 +1,13 @@
+"""Every value of `method`."""
+
+from bayesfed.strategies.admm import BayesADMM
+from bayesfed.strategies.base import Method
+from bayesfed.strategies.fedavg import FedAvg, FedProx
+from bayesfed.strategies.fedivon import FedIvon
+from bayesfed.strategies.local import Local
+from bayesfed.strategies.pooled import Pooled
+from bayesfed.strategies.pvi import PVI
+
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (BayesADMM, FedIvon, PVI, FedAvg, FedProx, Local, Pooled)
+}
