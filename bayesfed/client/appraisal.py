@@ -65,7 +65,7 @@ def _by_row(predictive: Predictive, targets: Tensor, scale: float) -> dict[str, 
 def _differences(by_row: Mapping[str, Mapping[str, Tensor]]) -> Tally:
     """Two models on the same rows err together, so a difference is far surer than either figure."""
     roles = [role for role in ("personal", "shared", "alone") if role in by_row]
-    tally = {}
+    tally: Tally = {}
     for first, second in itertools.combinations(roles, 2):
         for figure, values in by_row[first].items():
             gap, key = values - by_row[second][figure], f"{first}-{second}.{figure}"

@@ -57,7 +57,9 @@ class Normal:
     epistemic: Tensor
 
     def nll(self, targets: Tensor) -> Tensor:
-        return ((targets - self.mean) / self.std).square() / 2 + (self.std * math.tau**0.5).log()
+        return ((targets - self.mean) / self.std).square() / 2 + (
+            self.std * math.sqrt(math.tau)
+        ).log()
 
 
 Predictive = Categorical | Normal

@@ -123,7 +123,7 @@ class Closer:
                 entry = site_entry(member.rows, results[site], appraisals.get(site, Appraisal()))
             entry |= {"rounds_asked": member.asked, "rounds_answered": member.answered}
             sites[site] = entry | ({} if site in appraisals else {"absent": self._absent[site]})
-        summary = {
+        summary: dict[str, Any] = {
             "method": settings.method,
             "family": settings.family,
             "rounds": federation.ledger.round,

@@ -138,6 +138,7 @@ class ArraySamples:
         return Moments(mean=(origin.ravel() + shift).tolist(), variance=variance.tolist())
 
     def encode(self, schema: Schema, train: Index) -> Rows:
+        targets: NDArray[Any]
         if schema.task == "regression":
             targets = (self.labels.astype(np.float64) - schema.target_mean) / schema.target_scale
         else:

@@ -107,7 +107,8 @@ def channels(input_shape: Sequence[int]) -> int:
 def table_options(settings: Settings) -> tables.TableOptions:
     fields = tables.TableOptions.__dataclass_fields__
     values = {name: getattr(settings, f"data_{name}") for name in fields}
-    return tables.TableOptions(**values | {"task": settings.data_task or "auto"})
+    values["task"] = settings.data_task or "auto"
+    return tables.TableOptions(**values)
 
 
 def agree(descriptions: Mapping[str, Description], settings: Settings) -> Schema:
