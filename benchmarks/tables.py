@@ -1,18 +1,20 @@
 """Time and memory of reading a table, at one size and at ten times the rows.
 
-    python benchmarks/tables.py [--formats csv parquet xlsx] [--repeats 3]
+    python benchmarks/tables.py [--formats csv parquet xlsx] [--repeats 5]
 
 "train" reads, describes, agrees and encodes; "predict" reads and encodes. Each run has a fresh
-process. Figures are medians of its CPU time and of the growth of its peak resident size.
+process, and the sizes take turns, so that other load on the machine falls on both alike. Figures
+are medians of CPU time and of the growth of peak resident size.
 """
 
 import argparse
 import resource
-import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,8 @@ import pandas as pd
 from bayesfed.tasks import tables
 
 ROWS = {"csv": 50_000, "parquet": 50_000, "xlsx": 3_000}
+WARM_UP = 300
+JOBS = ("train", "predict")
 OPTIONS = tables.TableOptions(target="outcome", id_column="record")
 
 
@@ -66,7 +70,7 @@ def measure(job: str, path: Path, rows: int, small: Path) -> tuple[float, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--formats", nargs="+", choices=list(ROWS), default=list(ROWS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     print("| Format | Rows | Train | Predict |\n|---|---|---|---|")
     with (
@@ -74,18 +78,17 @@ def main() -> None:
         ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
     ):
         for kind in arguments.formats:
-            small, path = Path(folder, f"small.{kind}"), Path(folder, f"table.{kind}")
-            pool.submit(write, small, 300).result()
-            for rows in (ROWS[kind], 10 * ROWS[kind]):
+            sizes = (ROWS[kind], 10 * ROWS[kind])
+            paths = {rows: Path(folder, f"{rows}.{kind}") for rows in (WARM_UP, *sizes)}
+            for rows, path in paths.items():
                 pool.submit(write, path, rows).result()
-                cells = []
-                for job in ("train", "predict"):
-                    runs = [
-                        pool.submit(measure, job, path, rows, small).result()
-                        for _ in range(arguments.repeats)
-                    ]
-                    seconds, megabytes = map(statistics.median, zip(*runs, strict=True))
-                    cells.append(f"{seconds:.2f} s, {megabytes:.0f} MB")
+            runs = defaultdict(list)
+            for _, job, rows in product(range(arguments.repeats), JOBS, sizes):
+                run = pool.submit(measure, job, paths[rows], rows, paths[WARM_UP])
+                runs[rows, job].append(run.result())
+            for rows in sizes:
+                medians = (np.median(runs[rows, job], axis=0) for job in JOBS)
+                cells = (f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes in medians)
                 print(f"| {kind} | {rows:,} | {' | '.join(cells)} |", flush=True)
 
 
