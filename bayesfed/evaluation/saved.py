@@ -43,6 +43,12 @@ class Card(BaseModel):
     """The histogram of conformal scores."""
     site: str | None = None
     personalizer: str = "none"
+    rows: int = 0
+    """The training rows behind the global posterior."""
+    contributed: int = 0
+    """How many of them were this site's."""
+    offset_variances: list[float] = []
+    """For `hierarchical`: how much each parameter tensor varies between sites."""
 
 
 def write_posterior(path: Path, weights: Weights, layout: Layout, card: Card) -> None:

@@ -8,14 +8,16 @@ from collections.abc import Mapping
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.predictive import Readout, Sampler
+from bayesfed.settings import Settings
+from bayesfed.tasks.network import Network
 from bayesfed.tasks.rows import Rows
 
 CURVE_SAMPLES = 4
 """Draws behind a point of a learning curve."""
 
 _SCALE_STEPS = range(-20, 21)
-_SCALE_STEP = 0.05
-_SCALE_PRIOR_DEVIATION = 0.25
+_SCALE_PRIOR_STEPS = 5
+_SCALE_STEP, _NOISE_STEP = 0.05, 0.25
 
 
 def glance(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
@@ -58,22 +60,41 @@ def examine(
     )
 
 
+def _rescaled(readout: Readout, step: int, regression: bool) -> Readout:
+    if regression:
+        update = {"noise_variance": readout.noise_variance * math.exp(step * _NOISE_STEP)}
+    else:
+        update = {"logit_scale": readout.logit_scale * math.exp(step * _SCALE_STEP)}
+    return readout.model_copy(update=update)
+
+
 def scale_curve(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
-    """The summed NLL at each logit scale of a fixed grid, so that sites' curves add."""
-    readouts = {
-        str(step): readout.model_copy(update={"logit_scale": math.exp(step * _SCALE_STEP)})
-        for step in _SCALE_STEPS
-    }
+    """The summed NLL on a fixed grid of logit scales or noise variances, so that curves add."""
     return metrics.add(
-        {step: float(draws.predictive(r).nll(targets).sum()) for step, r in readouts.items()}
+        {
+            str(step): float(
+                draws.predictive(_rescaled(readout, step, draws.regression)).nll(targets).sum()
+            )
+            for step in _SCALE_STEPS
+        }
         for draws, targets in sampler.over(rows)
     )
 
 
-def best_scale(curve: Mapping[str, float]) -> float:
-    """The likeliest scale under a log-normal prior about 1, where few rows leave it."""
+def best_readout(curve: Mapping[str, float], readout: Readout, regression: bool) -> Readout:
+    """The likeliest point of a curve under a log-normal prior, so few rows leave `readout` be."""
 
     def cost(step: int) -> float:
-        return curve.get(str(step), 0.0) + (step * _SCALE_STEP / _SCALE_PRIOR_DEVIATION) ** 2 / 2
+        return curve.get(str(step), 0.0) + (step / _SCALE_PRIOR_STEPS) ** 2 / 2
 
-    return math.exp(min(_SCALE_STEPS, key=cost) * _SCALE_STEP)
+    return _rescaled(readout, min(_SCALE_STEPS, key=cost), regression)
+
+
+def fits_scale(settings: Settings, network: Network) -> bool:
+    """Whether held-back rows should set the logit scale or the noise variance.
+
+    An exact posterior is calibrated already, and a linear model's training residuals are honest.
+    """
+    if network.schema.task == "regression":
+        return settings.noise_variance is None and not network.linear
+    return settings.logit_scale is None and settings.family != "full"

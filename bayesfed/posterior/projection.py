@@ -27,11 +27,7 @@ def project(
     `strength`, the paper's λ: q is the barycentre of the two with weight λ/(1+λ) on `local`.
     Strength 0 or an infinite radius gives `shared`; radius 0 or an infinite strength, `local`.
     """
-    if metric not in ("w2", "rkl"):
-        raise UserError(f"Unknown projection metric {metric!r}: choose w2 or rkl.")
-    shared, local = alike(shared, local)
-    if metric == "rkl" and not (is_positive(shared.variance) and is_positive(local.variance)):
-        raise UserError("Projection under rkl needs positive variances: choose w2.")
+    shared, local = _comparable(shared, local, metric)
     # `share` is the weight on the shared posterior.
     if strength is not None and radius is None:
         share = 1 / (1 + _checked("strength", strength))
@@ -47,6 +43,23 @@ def project(
     root = torch.lerp(*aligned_roots(local, shared), share)
     mean = local.mean.to(shared.mean.dtype).lerp(shared.mean, share)
     return Gaussian(mean, (root @ root.T).to(mean.dtype))
+
+
+def strength_for(
+    shared: Gaussian, local: Gaussian, metric: Literal["w2", "rkl"], radius: float
+) -> float:
+    """The `strength` with which `project` gives the same as with `radius`."""
+    share = _share_within(*_comparable(shared, local, metric), metric, _checked("radius", radius))
+    return (1 - share) / share if share else math.inf
+
+
+def _comparable(shared: Gaussian, local: Gaussian, metric: str) -> tuple[Gaussian, Gaussian]:
+    if metric not in ("w2", "rkl"):
+        raise UserError(f"Unknown projection metric {metric!r}: choose w2 or rkl.")
+    shared, local = alike(shared, local)
+    if metric == "rkl" and not (is_positive(shared.variance) and is_positive(local.variance)):
+        raise UserError("Projection under rkl needs positive variances: choose w2.")
+    return shared, local
 
 
 def _checked(name: str, value: float) -> float:

@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.saved import DETAILS, POSTERIOR, SUMMARY, write_posterior
-from bayesfed.evaluation.scoring import best_scale, examine
+from bayesfed.evaluation.scoring import best_readout, examine, fits_scale
 from bayesfed.server.courier import Courier
 from bayesfed.server.federation import Federation, plan_of
 from bayesfed.storage import write_json
@@ -36,14 +36,11 @@ class Closer:
             federation.network.layout, not method.weights.gaussian.is_point
         )
         self._arrays = {"arrays": encode(named)} if self._shared else {}
-        classes = federation.saved.data.task == "classification"
-        # An exact posterior is calibrated already, and a few held-back rows would only add noise.
-        fit_scale = classes and settings.logit_scale is None and settings.family != "full"
         self._closing = Closing(
             readout=federation.readout,
             rows=federation.ledger.rows,
             private=method.keeps_private,
-            fit_scale=fit_scale and self._shared,
+            fit_scale=self._shared and fits_scale(settings, federation.network),
         )
         self._sites = sorted(federation.ledger.sites)
         self._absent: dict[str, str] = {}
@@ -52,9 +49,8 @@ class Closer:
         self._save()  # uncalibrated, in case the sites never answer
         if self._closing.fit_scale:
             curve = metrics.add(s.scale_curve for s in self._ask(SURVEY, "survey", Survey).values())
-            self._learn(
-                readout=self._closing.readout.model_copy(update={"logit_scale": best_scale(curve)})
-            )
+            regression = self._federation.saved.data.task == "regression"
+            self._learn(readout=best_readout(curve, self._closing.readout, regression))
         results = self._ask(CLOSE, "result", Result)
         self._learn(calibration=metrics.add(result.calibration for result in results.values()))
         self._sites = list(results)

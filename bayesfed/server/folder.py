@@ -14,14 +14,13 @@ from bayesfed.errors import UserError
 from bayesfed.evaluation.saved import METRICS, POSTERIOR, REPORT, SUMMARY, read_metrics
 from bayesfed.server.checkpoint import Checkpoint, Saved
 from bayesfed.settings import KEYS, Scalar, Settings, parse
+from bayesfed.settings.keys import CLOSING_KEYS
 from bayesfed.settings.reading import CONFIG_FORMAT
 from bayesfed.storage import FORMAT, read_json, write_json, write_text, writing
 from bayesfed.tasks.network import model_kind
 
 CONFIG = "config.toml"
 _GIVEN = "given.json"
-_CLOSING_KEYS = ("personalize", "coverage", "samples", "logit-scale", "projection.", "prior.")
-"""These act only at the closing, so changing them closes a finished run again."""
 
 
 class RunFolder:
@@ -98,7 +97,7 @@ def _reconcile(saved: Saved, given: Mapping[str, Scalar]) -> None:
     changed = [key for key in given if after[key] not in (before[key], resolved[key])]
     for key in changed:
         free = KEYS[key].owner == "process" or key in ("rounds", "data.path")
-        if not free and not key.startswith(_CLOSING_KEYS):
+        if not free and not key.startswith(CLOSING_KEYS):
             raise UserError(
                 f"{key} was {resolved[key]!r} and cannot become {after[key]!r} in a resumed run:"
                 " leave it out, or start a new run"
@@ -108,7 +107,7 @@ def _reconcile(saved: Saved, given: Mapping[str, Scalar]) -> None:
         if asked.rounds < segments[-1]:
             raise UserError(f"rounds was {segments[-1]} and cannot become fewer in a resumed run")
         segments.append(asked.rounds)
-    if any(key == "rounds" or key.startswith(_CLOSING_KEYS) for key in changed):
+    if any(key == "rounds" or key.startswith(CLOSING_KEYS) for key in changed):
         saved.closed = False
     saved.given |= {key: given[key] for key in changed if key != "rounds"}
 

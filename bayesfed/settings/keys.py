@@ -23,6 +23,12 @@ OWN = "(the site's own)"
 BUILT_IN_DATA = ("digits", "fashion-mnist", "table")
 BUILT_IN_MODELS = ("linear", "mlp", "cnn", "resnet20")
 
+CLOSING_KEYS = (
+    *("personalize", "projection.", "prior.", "finetune."),
+    *("coverage", "samples", "logit-scale"),
+)
+"""Keys that begin so act only at the closing, and may change once the training is over."""
+
 
 def _key(name: str, default: Any, text: str, owner: Owner = "server", **limits: Any) -> Any:
     return Field(
@@ -80,6 +86,12 @@ class Settings(BaseModel):
     weight_decay: float = _key(
         "weight-decay", 0.0, "AdamW's weight decay in `fedavg` and `fedprox`.", ge=0)
     fedprox_mu: float = _key("fedprox.mu", 0.01, "The weight of FedProx's proximal term.", ge=0)
+    pfedbayes_zeta: float = _key(
+        "pfedbayes.zeta", 10.0, "ζ: how firmly a personal posterior is tied to the global.", gt=0)
+    pfedbayes_beta: float = _key(
+        "pfedbayes.beta", 1.0, "β: the server's step towards the sites' mean.", gt=0, le=2)
+    pfedbayes_rho: float = _key(
+        "pfedbayes.rho", -2.5, "Each weight's first deviation is softplus(ρ).", ge=-15, le=15)
     isotropic_precision: float | None = _key(
         "isotropic.precision", None, "c: the fixed precision under `family=isotropic`.", gt=0)
 
@@ -87,6 +99,20 @@ class Settings(BaseModel):
         "auto", "none", "projection", "prior", "hierarchical", "vaneb-head", "vaneb-ft",
         "label-prior", "finetune",
     ] = _key("personalize", "auto", "How each site fits the global posterior to itself.")
+    projection_metric: Literal["w2", "rkl"] = _key(
+        "projection.metric", "w2", "The geometry of `projection`.")
+    projection_lambda: float | None = _key(
+        "projection.lambda", None, "λ: the local posterior's weight is λ/(1+λ); 1 by default.",
+        ge=0)
+    projection_radius: float | None = _key(
+        "projection.radius", None, "In place of λ: the greatest distance from the local posterior.",
+        ge=0)
+    prior_beta: float = _key(
+        "prior.beta", 1.0, "β: how firmly `prior` holds to the global posterior; 0 is not at all.",
+        ge=0, le=1e6)
+    finetune_epochs: int | None = _key(
+        "finetune.epochs", None, "Passes over a site's rows when a personaliser trains.",
+        ge=1, le=10**5)
 
     coverage: float = _key(
         "coverage", 0.9, "How often a prediction set or interval holds the truth.", gt=0, lt=1)

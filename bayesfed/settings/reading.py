@@ -45,7 +45,25 @@ def parse(given: Mapping[str, Any]) -> Settings:
         raise UserError(f"method={settings.method} does not work with family={settings.family}")
     if settings.family == "full" and settings.method == "fedivon" and settings.aggregate == "w2":
         raise UserError("aggregate=w2 needs family=diagonal")
+    _check_personalizer(settings)
     return settings
+
+
+def _check_personalizer(settings: Settings) -> None:
+    """Refuse now what would otherwise fail only after all the training."""
+    name = settings.personalize
+    if settings.projection_lambda is not None and settings.projection_radius is not None:
+        raise UserError("give projection.lambda or projection.radius, and set the other to auto")
+    if 0 < settings.prior_beta < 1e-6:
+        raise UserError(f"prior.beta={settings.prior_beta}: it should be 0, or at least 1e-6")
+    if settings.method == "local" and name not in ("auto", "none"):
+        raise UserError(f"personalize={name} needs a global model, and method=local has none")
+    if settings.method in ("fedavg", "fedprox") or settings.family == "isotropic":
+        cause = "family=isotropic" if settings.family == "isotropic" else settings.method
+        if name in ("prior", "hierarchical"):
+            raise UserError(f"personalize={name} needs variances, and {cause} learns none")
+        if settings.projection_metric == "rkl":
+            raise UserError(f"projection.metric=rkl needs variances, and {cause} learns none")
 
 
 def flatten(given: Mapping[str, Any], prefix: str = "") -> dict[str, Scalar]:

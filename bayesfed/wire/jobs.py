@@ -50,6 +50,10 @@ class Job(Document):
     """damping·ρ_k, with which the site can advance its copy just as the server will."""
     proximal: float = 0.0
     weight_decay: float = 0.0
+    zeta: float = 1.0
+    """pFedBayes's weight on the KL divergence."""
+    rho: float = 0.0
+    """pFedBayes's first deviations are softplus(rho)."""
     scope: Literal["shared", "private", "pooled"] = "shared"
     """`private` weights stay at the site; `pooled` ones are trained on every site's rows."""
     committed: int = 0

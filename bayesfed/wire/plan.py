@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -66,6 +66,11 @@ class Closing(Document):
     private: bool = False
     """Whether the method keeps weights at the site."""
     fit_scale: bool = False
+    """Whether the survey asks for the curve of the logit scale, or of a regression's noise."""
+    pool: Literal["nothing", "spread", "head"] = "nothing"
+    """What else it asks for: the sums behind `hierarchical`, or the estimate behind VANEB."""
+    offset_variances: list[Annotated[float, Field(ge=0)]] = []
+    """For each parameter tensor, how much its weights vary between sites, once that is known."""
     calibration: Counts = {}
     """The summed histogram of the global model's conformal scores, once it is known."""
 
@@ -74,6 +79,9 @@ class Survey(Document):
     """A site's part in what the server fits before the sites personalise."""
 
     scale_curve: Counts = {}
+    spread: list[Count] = Field([], max_length=50_000)
+    information: list[Count] = Field([], max_length=50_000)
+    """The two sides of the equations for the offsets' variances; see `posterior.spread`."""
 
 
 class Result(Document):
@@ -82,8 +90,12 @@ class Result(Document):
     calibration: Counts = {}
     """The histogram of the global model's conformal scores."""
     personalizer: str = Field("none", max_length=200)
+    strength: Count | None = None
+    """The personaliser's λ or β, if it has one."""
     margin: Count | None = None
     """How much lower the chosen model's NLL was than the global one's, on the rows that chose."""
+    margin_error: Count | None = None
+    """The margin's standard error."""
     calibration_rows: int = Field(0, ge=0)
     notes: list[Annotated[str, Field(max_length=1000)]] = Field([], max_length=20)
 
