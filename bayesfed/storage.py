@@ -160,4 +160,5 @@ def read_tensors(path: Path, verify: bool = True) -> tuple[dict[str, Tensor], di
         raise UserError(f"{path} is damaged or unreadable: {error}") from None
     if verify and digest(tensors) != about.get("checksum"):
         raise UserError(f"{path} is damaged: its checksum does not match")
-    return tensors, about
+    # A file's tensors lie at any offset, and BLAS rounds a matrix product by its alignment.
+    return {n: t.clone() if t.dtype == torch.float64 else t for n, t in tensors.items()}, about
