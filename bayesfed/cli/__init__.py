@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bayesfed import __version__
-from bayesfed.cli import certs, models, training
+from bayesfed.cli import certs, init, models, simulate, training
 from bayesfed.errors import BayesfedError, UserError
 
 app = typer.Typer(
@@ -17,7 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(init.init)
 app.command()(training.run)
+app.command()(simulate.simulate)
 app.command()(training.server)
 app.command()(training.client)
 app.command()(models.predict)

@@ -5,12 +5,14 @@ without that runtime, so they supply what it would: an identity, a run and messa
 """
 
 import copyreg
+import sys
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from flwr.app import Array, ArrayRecord, Error, Message, Metadata, RecordDict
+from flwr.app import Array, ArrayRecord, Context, Error, Message, Metadata, RecordDict
 from flwr.app.constants import DEFAULT_TTL
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.supercore.run import Run as Run
@@ -39,6 +41,28 @@ def standalone_run() -> Run:
 
 def _in_flower_runtime() -> bool:
     return TaskIdentity._task_id not in (None, _STANDALONE)
+
+
+def is_simulated(grid: object) -> bool:
+    """Whether `grid` is that of Flower's simulation runtime."""
+    from flwr.superlink.grid import InMemoryGrid
+
+    return isinstance(grid, InMemoryGrid)
+
+
+def simulated_node(context: Context) -> int | None:
+    """A node's number in a simulation. Real SuperNodes are often given a `partition-id` too."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized() or "partition-id" not in context.node_config:
+        return None
+    return int(context.node_config["partition-id"])
+
+
+def bundle_folder(run: Run) -> Path:
+    """Where Flower has unpacked the app of `run`."""
+    from flwr.common.config import get_project_dir
+
+    return get_project_dir(run.fab_id, run.fab_version, run.fab_hash)
 
 
 def instruction(
@@ -71,18 +95,10 @@ def stamp(message: Message, message_id: str | None = None) -> str:
 
 def reply(asked: Metadata, body: RecordDict | Error) -> Message:
     """The answer to the instruction with metadata `asked`, whose content need not be kept."""
-    metadata = Metadata(
-        run_id=asked.run_id,
-        message_id=uuid.uuid4().hex,
-        src_node_id=asked.dst_node_id,
-        dst_node_id=asked.src_node_id,
-        reply_to_message_id=asked.message_id,
-        group_id=asked.group_id,
-        created_at=time.time(),
-        ttl=asked.ttl,
-        message_type=asked.message_type,
-    )
-    return _assemble(metadata, body)
+    # Flower's constructor, since its runtimes drop a reply that would outlive its instruction.
+    message = Message(cast(RecordDict, body), reply_to=_assemble(asked, RecordDict()))
+    stamp(message)
+    return message
 
 
 def _assemble(metadata: Metadata, body: RecordDict | Error) -> Message:

@@ -1,0 +1,115 @@
+"""The ServerApp: a whole run on a SuperLink, or in Flower's simulation."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from bayesfed.client.app import CAST
+from bayesfed.client.workbench import cores
+from bayesfed.errors import BayesfedError, UserError
+from bayesfed.evaluation.saved import SUMMARY
+from bayesfed.server.folder import RunFolder
+from bayesfed.server.loop import conduct
+from bayesfed.server.opening import Venue
+from bayesfed.settings import Scalar, parse
+from bayesfed.settings.flower_app import Request, read_request
+from bayesfed.settings.keys import names_a_file
+from bayesfed.storage import read_json, write_json
+from bayesfed.wire import flower
+
+log = logging.getLogger("bayesfed")
+
+_SETTLE_SECONDS = 0.5
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    with _logging_as_flower():
+        try:
+            run = grid.run
+            hold(
+                grid,
+                read_request(context.run_config, run.override_config, flower.bundle_folder(run)),
+            )
+        except BayesfedError as error:
+            # Flower prints the traceback, in which our frames would only bury the message.
+            raise type(error)(str(error).replace("--resume", "resume=true")) from None
+
+
+def hold(grid: Grid, request: Request) -> None:
+    """Run to the end on one of Flower's grids."""
+    given, out = request.given, request.out
+    simulation = flower.is_simulated(grid)
+    nodes = _simulated_nodes(grid) if simulation else 0
+    if simulation and _any_number_will_do(given) and not RunFolder(out).holds_a_run():
+        given = given | {"data.sites": nodes}
+    engine = partial(_simulated, grid, nodes) if simulation else lambda _venue: nullcontext(grid)
+    conduct(given, out, engine, resume=request.resume, simulation=simulation, watch=_show_round)
+    summary = read_json(out / SUMMARY)
+    for model in ("global", "personal"):
+        if summary.get(model):
+            log.info("%s: %s", model, _figures(summary[model]))
+    log.info("results are in %s", out)
+
+
+def _simulated_nodes(grid: Grid) -> int:
+    """The runtime is still registering its nodes when the ServerApp starts."""
+    before = 0
+    while (count := len(list(grid.get_node_ids()))) != before or not count:
+        before = count
+        time.sleep(_SETTLE_SECONDS)
+    return count
+
+
+def _any_number_will_do(given: Mapping[str, Scalar]) -> bool:
+    settings = parse(given)
+    named = settings.data_source == "table" or names_a_file("data.split", settings.data_split)
+    return settings.data_sites is None and not (named or settings.roster)
+
+
+@contextmanager
+def _simulated(grid: Grid, nodes: int, venue: Venue) -> Iterator[Grid]:
+    """Leave the keys where the nodes will look, since a resumed run's are in no run config."""
+    assert venue.sites is not None
+    if (count := len(venue.sites)) != nodes:
+        idle = f", so {venue.sites[nodes]!r} has none" if nodes < count else ""
+        raise UserError(
+            f"the run has {count} sites and the simulation {nodes} nodes{idle}: add"
+            f" --federation-config num-supernodes={count}, or use `bayesfed simulate`"
+        )
+    workers = venue.settings.workers or min(count, cores())
+    cast = {"given": venue.given | {"workers": workers}, "sites": venue.sites}
+    write_json(venue.folder / CAST, cast)
+    yield grid
+
+
+def _figures(figures: Mapping[str, Any]) -> str:
+    names = ("loss", "accuracy", "rmse", "nll", "ece", "coverage")
+    return "  ".join(f"{name} {figures[name]:.3f}" for name in names if name in figures)
+
+
+def _show_round(line: Mapping[str, Any], rounds: int) -> None:
+    log.info("round %d/%d  %s", line["round"], rounds, _figures(line))
+
+
+@contextmanager
+def _logging_as_flower() -> Iterator[None]:
+    """What goes through Flower's handlers reaches `flwr run --stream` and `flwr log`."""
+    handlers, level = log.handlers, log.level
+    log.handlers = [*handlers, *logging.getLogger("flwr").handlers]
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.handlers = handlers
+        log.setLevel(level)
