@@ -12,6 +12,7 @@ import warnings
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from bayesfed.optim import kernels
 from bayesfed.optim.kernels import Buffers, Counts, Kernels, Settings, TorchKernels
@@ -74,9 +75,11 @@ def _sample(mean, precision, sample, ledger, size: tl.constexpr, PAIRS: tl.const
     uniform = ((a >> 1).to(tl.float32) + 0.5) * (1.0 / 2147483648.0)
     radius = tl.sqrt(-2.0 * tl.log(uniform))
     angle = b.to(tl.int32, bitcast=True).to(tl.float32) * (3.141592653589793 / 4294967296.0)
-    first = tl.where((b & 1) == 1, -radius, radius) * tl.cos(angle)
+    # Within ±π the hardware's sine and cosine are good to 4e-7.
+    first = tl.where((b & 1) == 1, -radius, radius) * libdevice.fast_cosf(angle)
+    second = radius * libdevice.fast_sinf(angle)
     _perturb(mean, precision, sample, i, i < half, first)
-    _perturb(mean, precision, sample, half + i, half + i < size, radius * tl.sin(angle))
+    _perturb(mean, precision, sample, half + i, half + i < size, second)
 
     tl.debug_barrier()  # Every warp has read the row before it changes.
     tl.store(row + DRAWS, draws + 1)
