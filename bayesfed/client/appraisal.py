@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bayesfed.client import review
 from bayesfed.client.workbench import Workbench
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
@@ -18,7 +19,7 @@ from bayesfed.evaluation.scoring import glance
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.storage import write_json
 from bayesfed.tasks.sources import Partitioned
-from bayesfed.wire.plan import Appraisal, Plan, Result
+from bayesfed.wire.plan import Appraisal, Closing, Plan, Result
 from bayesfed.wire.summary import site_entry
 
 _COMMON_ROWS = 20_000
@@ -52,6 +53,8 @@ def appraisal(
     if isinstance(source, Partitioned) and (common := source.common_test(network.schema)):
         common = common.take(torch.arange(min(len(common), 2000, max(200, _COMMON_ROWS // sites))))
         counts["common"] = glance(samplers["personal"], cards["personal"].readout, common)
+    readout = cards["personal"].readout
+    counts["unfamiliar"] = review.count_unfamiliar(bench, samplers["personal"], readout, sites)
     return Appraisal(**counts)
 
 
@@ -75,7 +78,13 @@ def _differences(by_row: Mapping[str, Mapping[str, Tensor]]) -> Tally:
 
 
 def write_summary(
-    folder: Path, site: str, plan: Plan, rows: int, result: Result, counts: Appraisal
+    folder: Path,
+    site: str,
+    plan: Plan,
+    rows: int,
+    result: Result,
+    counts: Appraisal,
+    closing: Closing,
 ) -> None:
     """The site's own summary, in the shape of a run's with one site."""
     entry = site_entry(rows, result, counts)
@@ -87,8 +96,7 @@ def write_summary(
         "personal": entry["personal"],
         "sites": {site: entry},
     }
-    write_json(
-        folder / DETAILS,
-        {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}},
-    )
+    details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
+    review.add_findings(closing, counts, summary, details)
+    write_json(folder / DETAILS, details)
     write_json(folder / SUMMARY, summary)

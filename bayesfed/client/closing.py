@@ -133,7 +133,6 @@ def appraise(ending: Ending) -> RecordDict:
     }
     counts = appraisal(ending.site, ending.bench, models, ending.plan.sites)
     result = Result.model_validate(read_json(folder / RESULT))
-    write_summary(
-        folder, ending.site, ending.plan, len(ending.bench.rows(ending.site).train), result, counts
-    )
+    rows = len(ending.bench.rows(ending.site).train)
+    write_summary(folder, ending.site, ending.plan, rows, result, counts, closing)
     return RecordDict({"appraisal": document(counts)})

@@ -10,6 +10,7 @@ import torch
 
 from bayesfed.client.training import Trainer
 from bayesfed.errors import UserError
+from bayesfed.evaluation import unfamiliar
 from bayesfed.settings import Scalar, Settings
 from bayesfed.settings.reading import at_site
 from bayesfed.tasks.network import Network, choose_device
@@ -77,6 +78,8 @@ class Workbench:
                     "its model differs from the server's, in shape or in frozen weights"
                 )
             self.trainer = Trainer(self.network, self.settings)
+        if not self.simulation:  # There the server has checked it.
+            unfamiliar.check(self.settings, plan.data)
         self._plan = plan
 
     def rows(self, site: str) -> SiteRows:

@@ -16,6 +16,11 @@ Tally = dict[str, float]
 
 ECE_BINS = 15
 CONFIDENCE_BINS = 150
+LEVEL_BINS = 10
+UNCERTAINTY_BINS_PER_NAT = 16
+UNCERTAINTY_SCORES = {"mutual_information": "information", "entropy": "entropy"}
+"""Each score's histogram, whose bins are equal in the score's logarithm."""
+_LEAST_UNCERTAINTY = 1e-12
 _SCORE_BINS_PER_LOGIT = 100
 
 
@@ -36,13 +41,9 @@ def binned(name: str, bins: Tensor, values: Tensor | None = None) -> Tally:
 
 def bins_of(tally: Mapping[str, float], name: str) -> dict[int, float]:
     """One histogram of a tally, in the order of its bins."""
-    pairs = ((key.rpartition("."), value) for key, value in tally.items())
-    found = (
-        (int(number), value)
-        for (head, _, number), value in pairs
-        if head == name and number.removeprefix("-").isdecimal()
-    )
-    return dict(sorted(found))
+    prefix = f"{name}."
+    found = ((key[len(prefix) :], value) for key, value in tally.items() if key.startswith(prefix))
+    return dict(sorted((int(n), value) for n, value in found if n.removeprefix("-").isdecimal()))
 
 
 def count(predictive: Predictive, targets: Tensor, scale: float = 1.0) -> Tally:
@@ -73,13 +74,16 @@ def count_in_detail(
 ) -> Tally:
     """Also what coverage, AUROC and the deferral curve need. `limit` is the conformal threshold.
 
-    `doubt-rows` and `doubt-error` bin the rows from the surest to the least sure.
+    `doubt-rows` and `doubt-error` bin the rows from the surest to the least sure. For a
+    regression, `level-rows` bins them by the narrowest central interval that holds the target.
     """
-    tally = count(predictive, targets, scale)
+    tally = count(predictive, targets, scale) | count_uncertainty(predictive)
     if isinstance(predictive, Normal):
         half = conformal.half_widths(predictive, limit, coverage)
         miss = (targets - predictive.mean).abs()
         tally |= _sums(len(targets), {"covered": miss <= half, "width": 2 * half * scale})
+        level = torch.erf(miss / predictive.std / math.sqrt(2))
+        tally |= binned("level-rows", _confidence_bins(level, LEVEL_BINS))
         doubt, error = (predictive.std.log() * 200).floor(), (miss * scale).square()
     else:
         sets = conformal.prediction_sets(predictive, limit, coverage)
@@ -91,6 +95,16 @@ def count_in_detail(
         if sets.shape[1] == 2:
             tally |= _two_classes(predictive, targets, predicted)
     return tally | binned("doubt-rows", doubt) | binned("doubt-error", doubt, error)
+
+
+def count_uncertainty(predictive: Predictive) -> Tally:
+    """A Gaussian's entropy exceeds its noise's by the mutual information, so the two rank alike."""
+    if isinstance(predictive, Normal):
+        scores = dict.fromkeys(("information", "entropy"), predictive.information)
+    else:
+        scores = {"information": predictive.epistemic, "entropy": predictive.entropy}
+    logs = {name: score.clamp(min=_LEAST_UNCERTAINTY).log() for name, score in scores.items()}
+    return add(binned(name, (log * UNCERTAINTY_BINS_PER_NAT).floor()) for name, log in logs.items())
 
 
 def _sums(rows: int, values: Mapping[str, Tensor]) -> Tally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,18 +16,23 @@ from torch import Tensor, nn
 
 from bayesfed.errors import UserError
 from bayesfed.evaluation import conformal
-from bayesfed.evaluation.predictive import Normal, Sampler
+from bayesfed.evaluation.coefficients import output_map
+from bayesfed.evaluation.inputs import Encoder
+from bayesfed.evaluation.predictive import Normal, Sampler, naming_failures
 from bayesfed.evaluation.saved import POSTERIOR, Card, read_posterior
 from bayesfed.names import folder_name
 from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
-from bayesfed.settings import parse
+from bayesfed.settings import Settings, parse
 from bayesfed.settings.keys import OWN
 from bayesfed.tasks.network import Network, choose_device
-from bayesfed.tasks.rows import Inputs, parts, select
+from bayesfed.tasks.rows import Inputs, concatenate, each
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_INFORMATION_DECIMALS = 10
+"""Smaller differences of entropies are rounding, which depends on the size of the batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +83,8 @@ class Model:
     def __init__(self, network: Network, weights: Weights, card: Card) -> None:
         self._network, self._weights, self.card = network, weights, card
         self._settings = parse(card.settings)
-        if self._settings.model_kind != OWN and network.device.type == "cpu":
+        self._encoder = Encoder(card.data, self._settings.model_kind == OWN)
+        if not self._encoder.own_model and network.device.type == "cpu":
             # Rounding differs with a batch's size, and float64 keeps it out of the printed digits.
             self._network = Network(network.module.double(), network.schema)
 
@@ -100,40 +106,28 @@ class Model:
 
     def predict(self, x: Any, coverage: float | None = None) -> Prediction:
         """Predict from raw inputs: an array, a tensor, a dict of them, or a table's DataFrame."""
-        return self.predict_encoded(self.encode(x), coverage)
+        return self._predict(self._encoder.batches(x), coverage)
+
+    def predict_file(
+        self, file: Path, conventions: Settings, coverage: float | None, notes: list[str]
+    ) -> Iterator[tuple[Prediction, list[str] | None]]:
+        """Predictions and ids, a batch at a time. The reader's warnings are added to `notes`."""
+        for inputs, ids in self._encoder.file_batches(file, conventions, notes):
+            yield self._predict([inputs], coverage), ids
 
     def encode(self, x: Any) -> Inputs:
-        """Raw inputs as the module takes them."""
-        schema = self.card.data
-        if schema.table is not None:
-            import pandas as pd
+        """Raw inputs as `module()` takes them."""
+        if not (batches := list(self._encoder.batches(x))):
+            raise UserError("there are no rows to encode")
+        dtype = self._network.dtype if self._encoder.own_model else torch.float32
+        return each(concatenate(batches), lambda t: t.to(dtype) if t.is_floating_point() else t)
 
-            return torch.from_numpy(schema.table.encode_frame(pd.DataFrame(x)))
-        if isinstance(x, Mapping):
-            return {name: _numbers(values) for name, values in x.items()}
-        values, shape = _numbers(x), schema.input_shape
-        bare = tuple(side for side in shape if side != 1)
-        if values.shape[1:] not in (shape, bare, (torch.Size(shape).numel(),)) or not values.ndim:
-            if values.shape not in (shape, bare):
-                raise UserError(
-                    f"the inputs are shaped {tuple(values.shape)}, and the model takes rows"
-                    f" shaped {shape}"
-                )
-            values = values[None]
-        values = values.reshape(len(values), *shape)
-        wanted = schema.offset or self._settings.model_kind != OWN  # others may be token ids
-        return schema.standardised(values.double() if wanted else values)
-
-    def predict_encoded(self, inputs: Inputs, coverage: float | None = None) -> Prediction:
-        """Predict from what `encode` gave, a bounded block at a time."""
+    def _predict(self, batches: Iterable[Inputs], coverage: float | None) -> Prediction:
         sampler = Sampler(self._network, self._weights, self._settings.samples, self._settings.seed)
-        starts = range(0, len(parts(inputs)[0]), sampler.block_rows)
-        if not starts:
+        coverage = self._coverage(coverage)
+        blocks = [self._block(sampler, b, coverage) for x in batches for b in sampler.blocks(x)]
+        if not blocks:
             raise UserError("there are no rows to predict")
-        blocks = [
-            self._block(sampler, select(inputs, slice(at, at + sampler.block_rows)), coverage)
-            for at in starts
-        ]
         joined: dict[str, Any] = {
             f.name: np.concatenate([getattr(block, f.name) for block in blocks])
             for f in fields(Prediction)
@@ -141,10 +135,13 @@ class Model:
         }
         return Prediction(classes=self.classes, **joined)
 
-    def _block(self, sampler: Sampler, inputs: Inputs, coverage: float | None) -> Prediction:
-        schema, coverage = self.card.data, self._coverage(coverage)
-        limit = conformal.threshold(self.card.calibration, coverage)
-        result = sampler.draws(inputs).predictive(self.card.readout)
+    def _block(self, sampler: Sampler, inputs: Inputs, coverage: float) -> Prediction:
+        schema, limit = self.card.data, conformal.threshold(self.card.calibration, coverage)
+        with naming_failures():
+            draws = sampler.draws(inputs)
+        if not draws.outputs.isfinite().all():
+            raise UserError("the model's outputs are not finite for these inputs")
+        result = draws.predictive(self.card.readout)
         if isinstance(result, Normal):
             scale = schema.target_scale
             mean = result.mean.numpy() * scale + schema.target_mean
@@ -154,9 +151,9 @@ class Model:
         probabilities = result.log_probabilities.exp().numpy()
         return Prediction(
             _labels(schema.classes)[probabilities.argmax(1)],
-            result.epistemic.numpy(),
+            result.epistemic.numpy().round(_INFORMATION_DECIMALS),
             probabilities=probabilities,
-            entropy=result.entropy.numpy(),
+            entropy=result.entropy.numpy().round(_INFORMATION_DECIMALS),
             sets=conformal.prediction_sets(result, limit, coverage).numpy(),
         )
 
@@ -165,37 +162,34 @@ class Model:
             self._settings.coverage if coverage is None else parse({"coverage": coverage}).coverage
         )
 
-    def module(self, sample: int | None = None) -> nn.Module:
+    def module(self, sample: int | None = None, *, calibrated: bool = False) -> nn.Module:
         """A plain module at the posterior's mean, or at the draw numbered `sample`.
 
-        It takes what `encode` gives, and its outputs come before `card.readout`.
+        It takes what `encode` gives. `calibrated` folds `card.readout` into its last layer, and
+        a regression's units too.
         """
         gaussian = self._weights.gaussian
         source = generator(self._settings.seed, "module", sample or 0)
         values = gaussian.mean if sample is None else gaussian.sample(source)
+        head = self._network.head if calibrated else None
         self._network.load(values, self._weights.buffers)
+        if calibrated:
+            if head is None or head.bias is None:
+                raise UserError(
+                    "calibrated=True needs a model that ends in a trainable nn.Linear with a bias;"
+                    " apply card.readout to the outputs instead"
+                )
+            factor, shift = output_map(self.card, head.out_features)
+            head.weight.data.mul_(factor)
+            head.bias.data.mul_(factor).add_(shift.to(head.bias))
         module = copy.deepcopy(self._network.module).eval()
-        own = self._settings.model_kind == OWN
-        return module if own else module.float()
+        return module if self._encoder.own_model else module.float()
 
-    def state_dict(self, sample: int | None = None) -> dict[str, Tensor]:
+    def state_dict(
+        self, sample: int | None = None, *, calibrated: bool = False
+    ) -> dict[str, Tensor]:
         """The state of `module(sample)`."""
-        return dict(self.module(sample).state_dict())
-
-
-def _numbers(x: Any) -> Tensor:
-    try:
-        values = x.detach().cpu() if isinstance(x, Tensor) else torch.tensor(_native(x))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"the inputs are not an array of numbers: {error}") from None
-    if values.is_complex() or not values.isfinite().all():
-        raise UserError("the inputs hold a NaN, an infinity or a complex number")
-    return values
-
-
-def _native(x: Any) -> NDArray[Any]:
-    array = np.asarray(x)
-    return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+        return dict(self.module(sample, calibrated=calibrated).state_dict())
 
 
 def _labels(classes: list[str]) -> NDArray[Any]:

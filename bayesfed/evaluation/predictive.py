@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from bayesfed.errors import BayesfedError, UserError
 from bayesfed.optim.newton import logit_moments
 from bayesfed.posterior.gaussian import Gaussian, apply
 from bayesfed.posterior.weights import Weights
@@ -55,6 +58,11 @@ class Normal:
     mean: Tensor
     std: Tensor
     epistemic: Tensor
+
+    @property
+    def information(self) -> Tensor:
+        """The mutual information between the target and the weights, in nats."""
+        return -(1 - (self.epistemic / self.std).square()).clamp(min=1e-30).log() / 2
 
     def nll(self, targets: Tensor) -> Tensor:
         return ((targets - self.mean) / self.std).square() / 2 + (
@@ -111,13 +119,14 @@ class Sampler:
         for inputs, targets in rows.blocks(most=self.block_rows):
             yield self.draws(inputs), targets
 
+    def blocks(self, inputs: Inputs) -> Iterator[Inputs]:
+        """`inputs` in pieces whose draws fit in memory."""
+        return _pieces(inputs, self.block_rows)
+
     @torch.no_grad()
     def draws(self, inputs: Inputs) -> Draws:
         network, gaussian = self.network, self.weights.gaussian
-        size = network.block_rows
-        chunks = [
-            select(inputs, slice(at, at + size)) for at in range(0, len(parts(inputs)[0]), size)
-        ]
+        chunks = list(_pieces(inputs, network.block_rows))
         network.load(gaussian.mean, self.weights.buffers)
         network.module.eval()
         regression = network.schema.task == "regression"
@@ -137,14 +146,36 @@ class Sampler:
         outputs, bias = head.out_features, head.bias is not None
         if outputs == 1:
             mean, variance = logit_moments(features, gaussian, 1, bias)
-            nodes, shares = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_QUADRATURE))
-            return mean + nodes[:, None, None] * variance[:, 0].clamp(
-                min=0
-            ).sqrt(), shares / shares.sum()
+            nodes, shares = _quadrature()
+            deviation = variance[:, 0].clamp(min=0).sqrt()
+            return mean + nodes[:, None, None] * deviation, shares / shares.sum()
         drawn = torch.stack(list(weight_draws(gaussian, _HEAD_SAMPLES, self.seed))).double()
         matrices = drawn[:, : head.weight.numel()].view(len(drawn), outputs, -1)
         logits = torch.einsum("rf,dof->dro", features, matrices)
         return logits + drawn[:, None, -outputs:] if bias else logits, _equal(len(drawn))
+
+
+@cache
+def _quadrature() -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_QUADRATURE)))
+
+
+def _pieces(inputs: Inputs, size: int) -> Iterator[Inputs]:
+    for start in range(0, len(parts(inputs)[0]), size):
+        yield select(inputs, slice(start, start + size))
+
+
+@contextmanager
+def naming_failures() -> Iterator[None]:
+    """Turn a model's failure on inputs that it was not trained on into the user's mistake."""
+    try:
+        yield
+    except BayesfedError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"the model cannot take these inputs: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _equal(count: int) -> Tensor:

@@ -11,6 +11,7 @@ from flwr.app import RecordDict
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.saved import DETAILS, POSTERIOR, SUMMARY, write_posterior
 from bayesfed.evaluation.scoring import best_readout, examine, fits_scale
+from bayesfed.server import review
 from bayesfed.server.courier import Courier
 from bayesfed.server.federation import Federation, plan_of
 from bayesfed.storage import write_json
@@ -19,6 +20,7 @@ from bayesfed.wire.jobs import Document
 from bayesfed.wire.plan import APPRAISE, CLOSE, SURVEY, Appraisal, Closing, Result, Survey
 from bayesfed.wire.records import encode
 from bayesfed.wire.summary import pooled_figures, site_entry
+from bayesfed.wire.tallies import vet
 
 log = logging.getLogger("bayesfed")
 
@@ -48,12 +50,14 @@ class Closer:
     def close(self) -> None:
         self._save()  # uncalibrated, in case the sites never answer
         if self._closing.fit_scale:
-            curve = metrics.add(s.scale_curve for s in self._ask(SURVEY, "survey", Survey).values())
+            curves = {s: v.scale_curve for s, v in self._ask(SURVEY, "survey", Survey).items()}
+            curve = metrics.add(self._federation.believed(curves))
             regression = self._federation.saved.data.task == "regression"
             self._learn(readout=best_readout(curve, self._closing.readout, regression))
         results = self._ask(CLOSE, "result", Result)
         self._learn(calibration=metrics.add(result.calibration for result in results.values()))
         self._sites = list(results)
+        self._learn(**review.training(self._federation))
         appraisals = self._ask(APPRAISE, "appraisal", Appraisal)
         self._save()
         self._summarise(results, appraisals)
@@ -78,6 +82,8 @@ class Closer:
 
         def take(site: str, content: RecordDict) -> bool:
             found = read_document(content, name, answer)
+            method = self._federation.method
+            vet(found, members[site].rows, method.settings, method.task.regression)
             read(site, content)
             answers[site] = found
             return True
@@ -139,6 +145,7 @@ class Closer:
             "global": shared,
             "sites": {site: appraisal.model_dump() for site, appraisal in appraisals.items()},
         }
+        review.add_findings(federation, self._closing, appraisals, summary, details)
         write_json(federation.folder.path / DETAILS, details)
         write_json(federation.folder.path / SUMMARY, summary | {"sites": sites})
 

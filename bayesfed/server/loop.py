@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 
 from bayesfed.client.workbench import Workbench, thread_count
 from bayesfed.errors import UserError
+from bayesfed.evaluation import unfamiliar
 from bayesfed.server.checkpoint import Saved
 from bayesfed.server.closing import Closer
 from bayesfed.server.courier import Courier
@@ -52,9 +53,7 @@ def conduct(
 ) -> None:
     """Run to the end. In a `simulation` this process can read every site's data."""
     folder = RunFolder(out)
-    if not resume:
-        parse(given)
-        folder.refuse_if_taken()
+    folder.check(given, resume)
     with exclusive(out, "server"):
         keys, saved = folder.take_up(given, resume)
         if saved and saved.closed and simulation:
@@ -68,6 +67,7 @@ def conduct(
 def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: bool) -> Venue:
     settings = parse(keys)
     choose_device(settings.device)
+    unfamiliar.check(settings, saved and saved.data)
     if not simulation:
         if settings.method == "pooled":
             raise UserError("method=pooled needs every site's rows, so only `bayesfed run` has it")
@@ -76,8 +76,8 @@ def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: 
         return Venue(keys, parse(keys), out, Workbench(keys), None)
     bench = Workbench(keys, simulation=True)
     sites = bench.source(settings).site_names()
-    roster, gone = Roll(settings, saved, trusted=True).roster, saved.withdrawn if saved else ()
-    sites = [site for site in sites if site not in gone and (site in roster or not roster)]
+    roll = Roll(settings, saved, trusted=True)
+    sites = [site for site in sites if not roll.barred(site)]
     if not sites:
         raise UserError("the roster names none of the data's sites")
     return Venue(keys, settings, out, bench, sites)
@@ -115,14 +115,20 @@ def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watc
         courier.gather(
             lambda: len(directory.nodes) >= len(venue.sites or ()), venue.settings.quorum_wait
         )
+        for site in saved.ledger.sites.keys() - set(venue.sites):
+            directory.refused.setdefault(site, "the data no longer has that site")
     directory.strict = simulation
     federation = Federation(folder, saved, shelf, venue.bench)
     federation.commit()
     if ours:
         ours.limit_replies(federation.method.reply_bytes + _CLOSING_BYTES)
     _play(federation, courier, roll, watch)
+    courier.missed.clear()
     Closer(federation, courier).close()
-    saved.closed = True
+    # A site that has missed the closing has no model, so a resume must close the run again.
+    saved.closed = not (owed := sorted(filter(lambda s: not roll.barred(s), courier.missed)))
+    if owed:
+        log.warning("to give %s a model, start the sites again and resume the run", owed[:10])
     federation.commit()
     if ours:
         ours.finish()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bayesfed.client.workbench import Workbench
 from bayesfed.errors import RunError, UserError
+from bayesfed.evaluation import unfamiliar
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Saved
 from bayesfed.server.courier import Courier
@@ -50,6 +51,7 @@ def open_run(venue: Venue, courier: Courier, roll: Roll) -> tuple[Saved, Weights
     for note in schema.table.notes if schema.table else ():
         log.warning("%s", note)
     members, network = roll.admit(), Network.build(settings, schema)
+    unfamiliar.check(settings, schema)
     tuning = derive(
         settings, [m.rows for m in members.values()], network.layout.size, network.linear
     )
@@ -83,6 +85,11 @@ def _assemble(venue: Venue, courier: Courier, roll: Roll) -> None:
         courier.gather(lambda: len(roll.newcomers) >= need, patience)
         patience = min(patience, settings.round_timeout) if len(roll.newcomers) >= need else 0
     courier.gather(lambda: len(roll.newcomers) >= count, patience)
+    outliers = roll.outliers() if len(roll.newcomers) >= need else {}
+    for site, why in outliers.items():
+        directory.send_away(site, directory.nodes.pop(site, None), why)
+    if outliers:  # The others go on without them, unless `min-sites` says not to.
+        need = settings.min_sites or 1
     if len(roll.newcomers) < need:
         missing = sorted(set(venue.sites or roll.roster) - set(roll.newcomers))
         parts = [f"here are {sorted(roll.newcomers)[:10]}"]
@@ -92,10 +99,3 @@ def _assemble(venue: Venue, courier: Courier, roll: Roll) -> None:
             f"only {len(roll.newcomers)} of {need} sites came within quorum-wait="
             f"{settings.quorum_wait:g} s: {'; '.join(parts)}"
         )
-    rows = {site: description.rows for site, description in roll.newcomers.items()}
-    for site in sorted(rows) if venue.sites is None else ():
-        try:
-            roll.check_size(site, rows[site], [n for other, n in rows.items() if other != site])
-        except UserError as error:
-            del roll.newcomers[site]
-            directory.refuse(site, directory.nodes.pop(site, None), str(error))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from bayesfed.evaluation.diagnostics import Diagnostic
 from bayesfed.evaluation.predictive import Readout
 from bayesfed.evaluation.saved import Card
 from bayesfed.settings import Scalar
 from bayesfed.tasks.schema import Description, Schema
+from bayesfed.wire.codec import plain_text
 from bayesfed.wire.jobs import Count, Counts, Document
 
 HELLO = "query.hello"
@@ -17,6 +19,8 @@ TRAIN = "train"
 SURVEY = "evaluate.survey"
 CLOSE = "evaluate.close"
 APPRAISE = "evaluate.appraise"
+
+_PLAIN = AfterValidator(plain_text)
 
 
 class Greeting(Document):
@@ -73,6 +77,9 @@ class Closing(Document):
     """For each parameter tensor, how much its weights vary between sites, once that is known."""
     calibration: Counts = {}
     """The summed histogram of the global model's conformal scores, once it is known."""
+    diagnostics: list[Diagnostic] = Field([], max_length=20)
+    validation: Counts = {}
+    """The federation's validation NLL by round, for the site's own report."""
 
 
 class Survey(Document):
@@ -89,7 +96,7 @@ class Result(Document):
 
     calibration: Counts = {}
     """The histogram of the global model's conformal scores."""
-    personalizer: str = Field("none", max_length=200)
+    personalizer: Annotated[str, _PLAIN] = Field("none", max_length=200)
     strength: Count | None = None
     """The personaliser's λ or β, if it has one."""
     margin: Count | None = None
@@ -97,7 +104,7 @@ class Result(Document):
     margin_error: Count | None = None
     """The margin's standard error."""
     calibration_rows: int = Field(0, ge=0)
-    notes: list[Annotated[str, Field(max_length=1000)]] = Field([], max_length=20)
+    notes: list[Annotated[str, Field(max_length=1000), _PLAIN]] = Field([], max_length=20)
 
 
 class Appraisal(Document):
@@ -110,5 +117,7 @@ class Appraisal(Document):
     """Sums and squares of row-by-row differences, as `personal-alone.nll` and so on."""
     common: Counts = {}
     """The personal model on the common test set, where there is one."""
+    unfamiliar: Counts = {}
+    """The personal model's uncertainty on the site's `data.ood`."""
     tradeoff: Counts = {}
     """Along the projection from the global posterior to the local one: `own-nll.STEP` and so on."""

@@ -49,9 +49,11 @@ def read_inputs(
             said = len(sheet.notes)
 
 
-def read_numbers(path: str | Path, width: int, batch_rows: int = 8192) -> Iterator[Floats]:
+def read_numbers(
+    path: str | Path, width: int, batch_rows: int = 8192, options: TableOptions | None = None
+) -> Iterator[Floats]:
     """Read `width` columns of numbers by position, with or without a header."""
-    with open_sheet(Path(path), TableOptions(), [], by_position=True) as sheet:
+    with open_sheet(Path(path), options or TableOptions(), [], by_position=True) as sheet:
         positions = [at for at, name in enumerate(sheet.names) if name]
         if len(positions) != width:
             raise UserError(f"{path} has {len(positions)} columns, but the model takes {width}.")

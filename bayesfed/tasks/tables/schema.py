@@ -103,13 +103,14 @@ class TableSchema(Record):
             )
         return classes
 
-    def encode_frame(self, frame: "pd.DataFrame") -> Floats:
+    def encode_frame(self, frame: "pd.DataFrame", first_row: int = 0) -> Floats:
         """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
         names = [str(name) for name in frame.columns]
         if names == [str(position) for position in range(len(names))]:
             names = next((layout for layout in self.layouts if len(layout) == len(names)), names)
         cells = [_arrow(frame.iloc[:, position]) for position in range(len(names))]
-        chunk = Chunk(Origin("The DataFrame", np.arange(len(frame), dtype=np.int64)), cells)
+        rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
+        chunk = Chunk(Origin("The DataFrame", rows), cells)
         return self.encode_chunk(Sheet(chunk.origin.file, names, iter([chunk]), []), chunk)
 
     def encode_chunk(self, sheet: Sheet, chunk: Chunk) -> Floats:

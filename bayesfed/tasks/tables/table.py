@@ -97,12 +97,15 @@ def read_table(path: str | Path, options: TableOptions) -> Table:
     return _read(Path(path), options, by_site=False)[0]
 
 
+def is_table_file(file: Path) -> bool:
+    """Whether a file in a folder of data is meant as a table."""
+    known = file.suffix.lower() in _SUFFIXES | _UNREADABLE
+    return known and not file.is_dir() and not _NOT_DATA.match(file.name)
+
+
 def _site_files(folder: Path) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for file in sorted(folder.iterdir()):
-        known = file.suffix.lower() in _SUFFIXES | _UNREADABLE
-        if not known or file.is_dir() or _NOT_DATA.match(file.name):
-            continue
+    for file in sorted(filter(is_table_file, folder.iterdir())):
         other = files.setdefault(fold(file.stem), file)
         if other != file:
             raise UserError(f"{other} and {file} would be the same site. Keep one in the folder.")

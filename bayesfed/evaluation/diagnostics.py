@@ -1,0 +1,190 @@
+"""Signs that training went wrong, each with advice. docs/report.md lists the thresholds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bayesfed.evaluation import metrics
+from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.settings import Settings
+from bayesfed.tasks.schema import Schema
+from bayesfed.tasks.tables.text import listed
+
+_FEWEST_ROUNDS = 8
+"""Fewer show no trend."""
+_FEWEST_ROWS = 10
+_SETTLED = 1e-5
+"""A residual below this has converged, whatever it does next."""
+
+
+class Diagnostic(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str = Field(max_length=40)
+    finding: str = Field(max_length=2000)
+    advice: str = Field(max_length=2000)
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A run's resolved settings, its lines of metrics, its sites' rows and its global posterior."""
+
+    settings: Settings
+    lines: Sequence[Mapping[str, Any]]
+    rows: Collection[int]
+    posterior: Gaussian | None
+
+    def mean(self, figure: str) -> float:
+        return statistics.fmean(line.get(figure, 0.0) for line in self.lines)
+
+
+def _precision_stuck(training: Training) -> tuple[str, str] | None:
+    """Every weight starts with the same precision, and β2 sets how fast that is forgotten."""
+    settings, posterior = training.settings, training.posterior
+    if posterior is None or posterior.is_point or posterior.full or settings.method == "pfedbayes":
+        return None
+    rows = [sum(training.rows)] if settings.method == "pooled" else training.rows
+    batches = sum(n * math.ceil(n / settings.batch_size) for n in rows) / sum(rows)
+    steps = batches * settings.local_epochs * len(training.lines)
+    kept = (settings.beta2 or 0.0) ** steps
+    spread = float(posterior.variance.log().std(correction=0))
+    if kept < 0.9 or spread > 0.1 or len(training.lines) < _FEWEST_ROUNDS:
+        return None
+    return (
+        f"The precision never left its start: it differs between weights by {spread:.1%}, so the"
+        " uncertainty reflects hess-init and not the data.",
+        f"Lower beta2 from {settings.beta2:.6g} to about {max(0.9, 1 - 2 / steps):.6g}, or train"
+        " for more rounds.",
+    )
+
+
+def _steps_clipped(training: Training) -> tuple[str, str] | None:
+    if (share := training.mean("clipped")) <= 0.5:
+        return None
+    return (
+        f"Steps are mostly clipped: {share:.0%} of the weights' moves were cut short, so they"
+        " follow the gradient's sign and ignore the curvature.",
+        f"Raise clip from {training.settings.clip:g}, or raise hess-init. Check that the inputs are"
+        " standardised.",
+    )
+
+
+def _precision_floored(training: Training) -> tuple[str, str] | None:
+    if (share := training.mean("floored")) <= 0.2:
+        return None
+    return (
+        f"The sites' precisions sank to their floor in {share:.0%} of the weights' steps, so their"
+        " variances are set by that floor and not by the data.",
+        "Raise penalty or beta2, or lower damping.",
+    )
+
+
+def _diverged(training: Training) -> tuple[str, str] | None:
+    rounds = sum("retries" in line for line in training.lines)
+    if training.settings.family == "full" or rounds <= len(training.lines) / 10:
+        return None  # Newton shortens its steps routinely
+    return (
+        f"In {rounds} of {len(training.lines)} rounds a site diverged, and trained again with"
+        " smaller steps.",
+        f"Lower lr from {training.settings.lr:g}. Check that the inputs are standardised.",
+    )
+
+
+def _residuals_not_falling(training: Training) -> tuple[str, str] | None:
+    gaps = [line["primal_residual"] for line in training.lines if "primal_residual" in line]
+    if len(gaps) < _FEWEST_ROUNDS or len(training.rows) < 2:
+        return None
+    early, late = max(gaps[: len(gaps) // 4]), statistics.median(gaps[-(len(gaps) // 5) :])
+    if late < max(early / 2, _SETTLED):
+        return None
+    return (
+        f"The ADMM residuals are not falling: the sites end {late:.3g} from the global mean,"
+        f" against {early:.3g} early on, so they have not agreed on one model.",
+        "Lower damping, or train for more rounds."
+        if training.settings.method == "pvi"
+        else "Raise penalty or lower damping, or train for more rounds.",
+    )
+
+
+def _validation_rising(training: Training) -> tuple[str, str] | None:
+    """The last fifth of the curve against its best fifth, beyond what chance would give."""
+    scored = [line for line in training.lines if "nll" in line.get("validation", {})]
+    if len(scored) < _FEWEST_ROUNDS:
+        return None
+    curve, width = [line["validation"]["nll"] for line in scored], len(scored) // 5
+    means = [statistics.fmean(curve[at : at + width]) for at in range(len(curve) - width + 1)]
+    best = min(range(len(means)), key=means.__getitem__)
+    rows = statistics.median(line["validation"]["rows"] for line in scored)
+    # Rounds with different sites score different rows, which makes the curve jump about.
+    jitter = statistics.median(abs(b - a) for a, b in itertools.pairwise(curve))
+    if means[-1] - means[best] <= max(0.1, 3 / math.sqrt(rows), 4 * jitter / math.sqrt(width)):
+        return None
+    turn = scored[best + width // 2]["round"]
+    bayesian = training.posterior is None or not training.posterior.is_point
+    return (
+        f"Validation NLL is rising: it was {means[best]:.3f} near round {turn} and ends at"
+        f" {means[-1]:.3f}, so the model is overfitting.",
+        f"Train for about {turn} rounds, or raise "
+        + ("temperature or prior-precision." if bayesian else "weight-decay."),
+    )
+
+
+_CHECKS: dict[str, Callable[[Training], tuple[str, str] | None]] = {
+    "precision-stuck": _precision_stuck,
+    "precision-floored": _precision_floored,
+    "steps-clipped": _steps_clipped,
+    "diverged": _diverged,
+    "residuals-not-falling": _residuals_not_falling,
+    "validation-rising": _validation_rising,
+}
+
+
+def of_training(training: Training) -> list[Diagnostic]:
+    """These name no site, so every site may be told them."""
+    found = ((name, check(training)) for name, check in _CHECKS.items() if training.lines)
+    return [Diagnostic(name=name, finding=said[0], advice=said[1]) for name, said in found if said]
+
+
+def of_sites(counts: Mapping[str, Mapping[str, float]], schema: Schema) -> list[Diagnostic]:
+    """Sites at which the global model fails though it serves the rest. `counts` are its own.
+
+    Sites with harder classes than others are ordinary, so a classifier must do worse than a guess.
+    """
+    scored = {site: c for site, c in counts.items() if c.get("rows", 0) >= _FEWEST_ROWS}
+    if len(scored) < 2:
+        return []
+    figures = {site: metrics.figures(tally) for site, tally in scored.items()}
+    usual = {
+        name: statistics.median_low(own.get(name, 0.0) for own in figures.values())
+        for name in ("nll", "rmse")
+    }
+
+    def disagrees(site: str) -> bool:
+        own, rows = figures[site], scored[site]["rows"]
+        nll = own.get("nll", 0.0)
+        error = math.sqrt(max(scored[site].get("nll-squared", 0.0) / rows - nll**2, 0) / rows)
+        if schema.task == "regression":
+            return own.get("rmse", 0.0) > 2 * usual["rmse"] and nll - 3 * error > usual["nll"]
+        return nll - 3 * error > max(math.log(schema.outputs), 1.5 * usual["nll"])
+
+    if not (odd := list(filter(disagrees, scored))):
+        return []
+    name = "rmse" if schema.task == "regression" else "nll"
+    odd.sort(key=lambda site: -figures[site][name])
+    who = f"Site {listed(odd)} disagrees" if len(odd) == 1 else f"Sites {listed(odd, 5)} disagree"
+    return [
+        Diagnostic(
+            name="site-disagrees",
+            finding=f"{who} strongly with the rest: the global model's {name.upper()} there"
+            f" reaches {figures[odd[0]][name]:.3g}, against {usual[name]:.3g} at the median site.",
+            advice="Check that labels are coded and inputs measured there as elsewhere. If the"
+            " difference is real, use the personal model there, or see `bayesfed withdraw`.",
+        )
+    ]

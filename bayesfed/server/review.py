@@ -1,0 +1,65 @@
+"""What the server makes of a finished run: its diagnostics, and the check on unfamiliar inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from bayesfed.errors import UserError
+from bayesfed.evaluation import diagnostics, metrics, unfamiliar
+from bayesfed.evaluation.saved import read_metrics
+from bayesfed.server.federation import Federation
+from bayesfed.settings import parse
+from bayesfed.wire.plan import Appraisal, Closing
+
+_CURVE_POINTS = 50
+
+
+def training(federation: Federation) -> dict[str, Any]:
+    """The fields of `Closing` that tell the sites how training went."""
+    method, lines = federation.method, read_metrics(federation.folder.path)
+    rows = [member.rows for member in federation.ledger.sites.values()]
+    posterior = method.weights.gaussian if method.shares_weights else None
+    scored = [line for line in lines if "nll" in line.get("validation", {})]
+    thinned = scored[:: -max(1, math.ceil(len(scored) / _CURVE_POINTS))][::-1]
+    return {
+        "diagnostics": diagnostics.of_training(
+            diagnostics.Training(federation.settings, lines, rows, posterior)
+        ),
+        "validation": {str(line["round"]): line["validation"]["nll"] for line in thinned},
+    }
+
+
+def add_findings(
+    federation: Federation,
+    closing: Closing,
+    appraisals: Mapping[str, Appraisal],
+    summary: dict[str, Any],
+    details: dict[str, Any],
+) -> None:
+    """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
+    at_sites = {site: appraisal.shared for site, appraisal in appraisals.items()}
+    found = [*closing.diagnostics, *diagnostics.of_sites(at_sites, federation.saved.data)]
+    summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
+    given = parse(federation.saved.given).keyed()
+    details["derived"] = [key for key, value in given.items() if value == "auto"]
+
+    settings, model = federation.settings, "global"
+    strange: metrics.Tally = {}
+    if settings.data_ood and federation.method.shares_weights:
+        familiar = details["global"]
+        try:
+            sampler = federation.sampler(settings.samples)
+            strange = unfamiliar.count(sampler, closing.readout, settings)
+        except UserError as error:  # The file has changed since it was checked.
+            summary["notes"].append(str(error))
+    else:
+        model, tried = "personal", [a for a in appraisals.values() if a.unfamiliar]
+        strange = metrics.add(a.unfamiliar for a in tried)
+        familiar = metrics.add(a.personal for a in tried)
+    if figures := unfamiliar.figures(strange, familiar):
+        summary["ood"] = figures | {"model": model}
+        details["unfamiliar"] = strange
+    elif strange:
+        summary["notes"].append("data.ood has no AUROC, as no familiar rows were held out")
