@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from bayesfed.client import review
+from bayesfed.client.personal import Candidate
+from bayesfed.client.personal.blending import STEPS, blend
 from bayesfed.client.workbench import Workbench
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.predictive import Normal, Predictive, Sampler
 from bayesfed.evaluation.saved import DETAILS, SUMMARY, Card
-from bayesfed.evaluation.scoring import glance
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance
 from bayesfed.posterior.weights import Layout, Weights
+from bayesfed.seeds import generator
 from bayesfed.storage import write_json
+from bayesfed.tasks.network import Network
+from bayesfed.tasks.rows import Rows
 from bayesfed.tasks.sources import Partitioned
 from bayesfed.wire.plan import Appraisal, Closing, Plan, Result
 from bayesfed.wire.summary import site_entry
 
-_COMMON_ROWS = 20_000
-"""Rows of the common test set that all sites score between them; each takes 200 to 2,000."""
+_COMMON_ROWS = 10_000
+"""Rows of the common test set that all sites score between them; each takes 100 to 2,000."""
+_SWEEP_ROWS = 4000
+"""The same for each step of the projection's sweep."""
 
 
 def appraisal(
@@ -37,10 +45,13 @@ def appraisal(
     cards = {role: model[2] for role, model in models.items()}
     tallies: dict[str, list[Tally]] = {role: [] for role in (*models, "differences")}
     scale = network.schema.target_scale
-    for inputs, targets in bench.rows(site).test.blocks(most=samplers["personal"].block_rows):
-        by_row = {}
+    # A personaliser may keep another model's weights, and then their draws serve both.
+    twins = {r: next(o for o in models if _same(models[o][0], models[r][0])) for r in models}
+    test = bench.rows(site).test
+    for inputs, targets in test.blocks(most=samplers["personal"].block_rows):
+        by_row, draws = {}, {r: samplers[r].draws(inputs) for r in dict.fromkeys(twins.values())}
         for role, card in cards.items():
-            predictive = samplers[role].draws(inputs).predictive(card.readout)
+            predictive = draws[twins[role]].predictive(card.readout)
             limit = conformal.threshold(card.calibration, settings.coverage)
             tallies[role].append(
                 metrics.count_in_detail(predictive, targets, scale, limit, settings.coverage)
@@ -49,13 +60,62 @@ def appraisal(
         tallies["differences"].append(_differences(by_row))
     counts = {role: metrics.add(blocks) for role, blocks in tallies.items()}
 
-    source = bench.source(settings)
-    if isinstance(source, Partitioned) and (common := source.common_test(network.schema)):
-        common = common.take(torch.arange(min(len(common), 2000, max(200, _COMMON_ROWS // sites))))
+    common = common_rows(site, bench, sites)
+    if "shared" in models and "alone" in models:
+        ends = (Candidate("none", models[r][0], cards[r].readout) for r in ("shared", "alone"))
+        counts["tradeoff"] = tradeoff(bench, next(ends), next(ends), test, common, sites)
+    if common is not None:
         counts["common"] = glance(samplers["personal"], cards["personal"].readout, common)
     readout = cards["personal"].readout
     counts["unfamiliar"] = review.count_unfamiliar(bench, samplers["personal"], readout, sites)
     return Appraisal(**counts)
+
+
+def _same(first: Weights, second: Weights) -> bool:
+    one, other = first.packed(), second.packed()
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+@lru_cache(maxsize=1)
+def _common_test(source: Partitioned, network: Network) -> Rows | None:
+    """Without a test file this reads every site's share, so the sites of a process do it once."""
+    return source.common_test(network.schema)
+
+
+def common_rows(site: str, bench: Workbench, sites: int) -> Rows | None:
+    """The site's own draw from the common test set, so that together they cover much of it."""
+    source = bench.source(bench.settings)
+    if not isinstance(source, Partitioned) or not (common := _common_test(source, bench.network)):
+        return None
+    size = min(2000, max(100, _COMMON_ROWS // sites))
+    return _some(common, size, generator(bench.settings.seed, "common rows", site))
+
+
+def _some(rows: Rows, size: int, source: torch.Generator) -> Rows:
+    return rows.take(torch.randperm(len(rows), generator=source)[:size])
+
+
+def tradeoff(
+    bench: Workbench,
+    shared: Candidate,
+    alone: Candidate,
+    own: Rows,
+    common: Rows | None,
+    sites: int = 1,
+) -> Tally:
+    """Rows, NLL and hits at each step of the projection, on `own` rows and on `common` ones."""
+    settings, size = bench.settings, min(2000, max(100, _SWEEP_ROWS // sites))
+    source = generator(settings.seed, "sweep")
+    sets = {n: _some(r, size, source) for n, r in (("own", own), ("common", common)) if r}
+    tally: Tally = {}
+    for step, strength in enumerate(STEPS if sets else ()):
+        model = blend(shared, alone, settings, strength)
+        sampler = Sampler(bench.network, model.weights, CURVE_SAMPLES, settings.seed)
+        for name, rows in sets.items():
+            counts = glance(sampler, model.readout, rows)
+            figures = [figure for figure in ("rows", "nll", "correct") if figure in counts]
+            tally |= {f"{name}-{figure}.{step}": counts[figure] for figure in figures}
+    return tally
 
 
 def _by_row(predictive: Predictive, targets: Tensor, scale: float) -> dict[str, Tensor]:

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import RecordDict
 
 from bayesfed.client.appraisal import appraisal, write_summary
-from bayesfed.client.personal import Footing, personalise
+from bayesfed.client.personal import Candidate, Footing, Personal, can_train, hierarchy, personalise
+from bayesfed.client.personal.head import own_head
+from bayesfed.client.personal.keeping import keep
 from bayesfed.client.state import State
+from bayesfed.client.training import DivergedError
 from bayesfed.client.workbench import Workbench
-from bayesfed.evaluation import conformal
+from bayesfed.errors import RunError
 from bayesfed.evaluation.predictive import Readout, Sampler
 from bayesfed.evaluation.saved import (
     GLOBAL,
     LOCAL,
     POSTERIOR,
     RESULT,
-    Card,
     read_posterior,
     write_posterior,
 )
 from bayesfed.evaluation.scoring import calibrate, scale_curve
+from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
-from bayesfed.storage import read_json, write_json
+from bayesfed.storage import read_json
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.plan import Closing, Plan, Result, Survey
-from bayesfed.wire.records import decode
+from bayesfed.wire.records import decode, encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,77 +61,79 @@ class Ending:
         settings = self.bench.settings
         return Sampler(self.bench.network, weights, settings.samples, settings.seed)
 
-    def footing(self) -> Footing:
-        bench, closing, own = self.bench, self.closing, None
-        readout = closing.readout
-        if closing.private and closing.committed:
-            own, noise_variance = self.state.own(closing.committed)
+    def own(self) -> Candidate | None:
+        """The model that the method has trained at this site, if it is one that does."""
+        settings, closing = self.bench.settings, self.closing
+        if not (closing.private and closing.committed):
+            return None
+        weights, noise_variance = self.state.own(closing.committed)
+        readout = Readout(logit_scale=settings.logit_scale or 1.0, noise_variance=noise_variance)
+        return Candidate(settings.method, weights, readout)
+
+    def footing(self, shared: Candidate | None = None) -> Footing:
+        bench, closing, rows = self.bench, self.closing, self.bench.rows(self.site)
+        if shared is None:
             if self.shared is None:
-                readout = readout.model_copy(update={"noise_variance": noise_variance})
-        rows = bench.rows(self.site)
+                raise RunError("it never trained, and this method has no global model")
+            shared = Candidate("none", self.shared, closing.readout)
+        head = self.content.array_records.get("head")
         return Footing(
-            self.site, bench.settings, bench.trainer, rows, self.shared, readout, closing.rows, own
+            *(self.site, bench.settings, bench.trainer, rows.train, rows.select, bench.first),
+            shared=shared,
+            total_rows=closing.rows,
+            contributed=self.contributed,
+            offset_variances=closing.offset_variances,
+            pooled_head=None if head is None else Gaussian(**decode(head)),
         )
 
-    def save(self, file: str, weights: Weights, card: Card) -> None:
-        write_posterior(self.state.folder / file, weights, self.bench.network.layout, card)
+    @property
+    def contributed(self) -> int:
+        heard = self.closing.committed or self.bench.settings.method == "pooled"
+        return len(self.bench.rows(self.site).train) if heard else 0
 
-    def card(self, readout: Readout, **fields: object) -> Card:
-        return self.plan.card().model_copy(update={"readout": readout, **fields})
+    def save_shared(self) -> None:
+        if self.shared is not None:
+            card, layout = self.plan.card(self.closing), self.bench.network.layout
+            write_posterior(self.state.folder / GLOBAL, self.shared, layout, card)
 
 
 def survey(ending: Ending) -> RecordDict:
-    curve, select = {}, ending.bench.rows(ending.site).select
-    if ending.closing.fit_scale and ending.shared is not None:
-        curve = scale_curve(ending.sampler(ending.shared), ending.closing.readout, select)
-    return RecordDict({"survey": document(Survey(scale_curve=curve))})
+    """A site whose fit diverges tells nothing of it, and the others' reports must do."""
+    closing, footing, reply = ending.closing, ending.footing(), RecordDict()
+    told: dict[str, Any] = {}
+    if closing.fit_scale:
+        sampler = ending.sampler(footing.shared.weights)
+        told["scale_curve"] = scale_curve(sampler, closing.readout, footing.select)
+    with suppress(DivergedError):
+        if closing.pool == "spread" and can_train(footing):
+            sums = hierarchy.spread(footing.with_select_rows() if footing.exact else footing)
+            told["spread"], told["information"] = (part.flatten().tolist() for part in sums)
+        elif closing.pool == "head":
+            reply["head"] = encode({n: v.float() for n, v in vars(own_head(footing)).items()})
+    reply["survey"] = document(Survey(**told))
+    return reply
 
 
 def close(ending: Ending) -> RecordDict:
     """After this the state folder is a whole model, whatever becomes of the server."""
-    held, coverage = ending.bench.rows(ending.site).calibrate, ending.bench.settings.coverage
-    personal = personalise(ending.footing())
-
-    def saved(file: str, weights: Weights, readout: Readout, name: str) -> None:
-        scores = calibrate(ending.sampler(weights), readout, held)
-        ending.save(
-            file,
-            weights,
-            ending.card(readout, calibration=scores, site=ending.site, personalizer=name),
-        )
-
-    (ending.state.folder / LOCAL).unlink(missing_ok=True)
-    if personal.alone is not None:
-        saved(LOCAL, personal.alone.weights, personal.alone.readout, "local")
-    calibration = {}
-    if ending.shared is not None:
+    bench, own, calibration = ending.bench, ending.own(), {}
+    held = bench.rows(ending.site).calibrate
+    if ending.shared is None:
+        footing = ending.footing(own)
+        personal = Personal(footing.rescaled(footing.shared))
+    else:
+        personal = personalise(ending.footing(), own)
         calibration = calibrate(ending.sampler(ending.shared), ending.closing.readout, held)
-        ending.save(GLOBAL, ending.shared, ending.card(ending.closing.readout))
-    saved(POSTERIOR, personal.model.weights, personal.model.readout, personal.name)
-
-    notes, needed = list(personal.notes), conformal.rows_needed(coverage)
-    if len(held) < needed:
-        notes.append(
-            f"it has {len(held)} calibration rows, and coverage {coverage:g} needs {needed}: its"
-            " sets and intervals carry no guarantee"
-        )
-    result = Result(
-        calibration=calibration,
-        personalizer=personal.name,
-        margin=personal.margin,
-        calibration_rows=len(held),
-        notes=notes,
-    )
-    write_json(ending.state.folder / RESULT, result.model_dump(exclude={"calibration"}))
-    return RecordDict({"result": document(result)})
+    ending.save_shared()
+    mine = {"site": ending.site, "contributed": ending.contributed}
+    card = ending.plan.card(ending.closing).model_copy(update=mine)
+    result = keep(ending.state.folder, personal, card, bench.network, bench.settings, held)
+    return RecordDict({"result": document(result.model_copy(update={"calibration": calibration}))})
 
 
 def appraise(ending: Ending) -> RecordDict:
     folder, closing = ending.state.folder, ending.closing
-    if ending.shared is not None:
-        ending.save(
-            GLOBAL, ending.shared, ending.card(closing.readout, calibration=closing.calibration)
-        )
+    ending.save_shared()  # now with the calibration of all sites together
     files = {"shared": GLOBAL, "personal": POSTERIOR, "alone": LOCAL}
     models = {
         role: read_posterior(folder / f) for role, f in files.items() if (folder / f).exists()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from flwr.app import RecordDict
 
+from bayesfed.client import pfedbayes
 from bayesfed.client.state import State
 from bayesfed.client.training import Fit, first_posterior
 from bayesfed.client.workbench import RefusalError, Workbench
@@ -75,6 +76,8 @@ def train(site: str, bench: Workbench, state: State, content: RecordDict) -> Rec
     start = Weights.from_named(decode(content.array_records["arrays"]), layout)
     if job.scope == "private":
         return _alone(turn, start)
+    if job.kind == "pfedbayes":
+        return _with_personal(turn, start)
 
     dual = None
     if "dual" in content:
@@ -129,3 +132,13 @@ def _alone(turn: Turn, start: Weights) -> RecordDict:
         noise_variance = max(squared_residual(turn.sampler(fit.weights), turn.rows()), _LEAST_NOISE)
     turn.state.keep_own(job.round, job.committed, fit.weights, noise_variance)
     return RecordDict({"outcome": document(turn.outcome(start, fit))})
+
+
+def _with_personal(turn: Turn, start: Weights) -> RecordDict:
+    """Train a copy of the global distribution, and a personal posterior that stays here."""
+    job, bench = turn.job, turn.bench
+    own = turn.state.own(job.committed)[0] if job.committed else start
+    fit, personal = pfedbayes.solve(bench.trainer, turn.rows(), job, start, own)
+    turn.state.keep_own(job.round, job.committed, personal, job.noise_variance)
+    record = encode(fit.weights.named(bench.network.layout), job.half)
+    return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit))})

@@ -11,6 +11,7 @@ import torch
 from bayesfed.client.training import Trainer
 from bayesfed.errors import UserError
 from bayesfed.evaluation import unfamiliar
+from bayesfed.posterior.weights import Weights
 from bayesfed.settings import Scalar, Settings
 from bayesfed.settings.reading import at_site
 from bayesfed.tasks.network import Network, choose_device
@@ -46,6 +47,8 @@ class Workbench:
     settings: Settings
     network: Network
     trainer: Trainer
+    first: Weights
+    """The network's seeded weights, from which every run starts."""
 
     def __init__(self, own: Mapping[str, Scalar], simulation: bool = False) -> None:
         self.own, self.simulation = dict(own), simulation
@@ -77,7 +80,7 @@ class Workbench:
                 raise RefusalError(
                     "its model differs from the server's, in shape or in frozen weights"
                 )
-            self.trainer = Trainer(self.network, self.settings)
+            self.trainer, self.first = Trainer(self.network, self.settings), self.network.weights()
         if not self.simulation:  # There the server has checked it.
             unfamiliar.check(self.settings, plan.data)
         self._plan = plan

@@ -146,7 +146,7 @@ class Sampler:
         outputs, bias = head.out_features, head.bias is not None
         if outputs == 1:
             mean, variance = logit_moments(features, gaussian, 1, bias)
-            nodes, shares = _quadrature()
+            nodes, shares = quadrature()
             deviation = variance[:, 0].clamp(min=0).sqrt()
             return mean + nodes[:, None, None] * deviation, shares / shares.sum()
         drawn = torch.stack(list(weight_draws(gaussian, _HEAD_SAMPLES, self.seed))).double()
@@ -156,7 +156,7 @@ class Sampler:
 
 
 @cache
-def _quadrature() -> tuple[Tensor, ...]:
+def quadrature() -> tuple[Tensor, ...]:
     return tuple(map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(_QUADRATURE)))
 
 

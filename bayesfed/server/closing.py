@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from flwr.app import RecordDict
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.saved import DETAILS, POSTERIOR, SUMMARY, write_posterior
 from bayesfed.evaluation.scoring import best_readout, examine, fits_scale
-from bayesfed.server import review
+from bayesfed.server import pooling, review
 from bayesfed.server.courier import Courier
 from bayesfed.server.federation import Federation, plan_of
 from bayesfed.storage import write_json
@@ -25,6 +26,10 @@ from bayesfed.wire.tallies import vet
 log = logging.getLogger("bayesfed")
 
 Answer = TypeVar("Answer", bound=Document)
+
+
+def _unread(site: str, content: RecordDict) -> None:
+    """For a reply that holds nothing but its document."""
 
 
 class Closer:
@@ -43,24 +48,39 @@ class Closer:
             rows=federation.ledger.rows,
             private=method.keeps_private,
             fit_scale=self._shared and fits_scale(settings, federation.network),
+            pool=pooling.wanted(settings, federation.network),
         )
         self._sites = sorted(federation.ledger.sites)
         self._absent: dict[str, str] = {}
 
     def close(self) -> None:
         self._save()  # uncalibrated, in case the sites never answer
-        if self._closing.fit_scale:
-            curves = {s: v.scale_curve for s, v in self._ask(SURVEY, "survey", Survey).items()}
-            curve = metrics.add(self._federation.believed(curves))
-            regression = self._federation.saved.data.task == "regression"
-            self._learn(readout=best_readout(curve, self._closing.readout, regression))
-        results = self._ask(CLOSE, "result", Result)
+        size, folder = pooling.head_size(self._federation.network), self._federation.folder.path
+        with contextlib.closing(pooling.Heads(size, folder)) as heads:
+            self._survey(heads)
+            results = self._ask(CLOSE, "result", Result, more=heads.records)
         self._learn(calibration=metrics.add(result.calibration for result in results.values()))
         self._sites = list(results)
         self._learn(**review.training(self._federation))
         appraisals = self._ask(APPRAISE, "appraisal", Appraisal)
         self._save()
         self._summarise(results, appraisals)
+
+    def _survey(self, heads: pooling.Heads) -> None:
+        """Fit what the sites share before they personalise."""
+        federation, closing = self._federation, self._closing
+        if not closing.fit_scale and closing.pool == "nothing":
+            return
+        full = federation.settings.family == "full"
+        spreads = pooling.Spreads(len(federation.network.parameters), full)
+        read = {"spread": spreads.read, "head": heads.read}.get(closing.pool, _unread)
+        surveys = self._ask(SURVEY, "survey", Survey, read=read)
+        heads.shrink()
+        self._learn(offset_variances=spreads.variances())
+        if closing.fit_scale:
+            curve = metrics.add(federation.believed({s: v.scale_curve for s, v in surveys.items()}))
+            regression = federation.saved.data.task == "regression"
+            self._learn(readout=best_readout(curve, closing.readout, regression))
 
     def _learn(self, **fields: object) -> None:
         self._closing = self._closing.model_copy(update=fields)
@@ -71,7 +91,7 @@ class Closer:
         name: str,
         answer: type[Answer],
         more: Callable[[str], dict[str, Any]] = lambda site: {},
-        read: Callable[[str, RecordDict], None] = lambda site, content: None,
+        read: Callable[[str, RecordDict], None] = _unread,
     ) -> dict[str, Answer]:
         """Each site's document `name`. `more` adds records, and `read` takes them."""
         answers, members = {}, self._federation.ledger.sites
@@ -98,8 +118,7 @@ class Closer:
     def _save(self) -> None:
         federation = self._federation
         if self._shared:
-            known = {"readout": self._closing.readout, "calibration": self._closing.calibration}
-            card = plan_of(federation.saved).card().model_copy(update=known)
+            card = plan_of(federation.saved).card(self._closing)
             path = federation.folder.path / POSTERIOR
             write_posterior(path, federation.method.weights, federation.network.layout, card)
 

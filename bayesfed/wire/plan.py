@@ -20,6 +20,8 @@ SURVEY = "evaluate.survey"
 CLOSE = "evaluate.close"
 APPRAISE = "evaluate.appraise"
 
+Pool = Literal["nothing", "spread", "head"]
+
 _PLAIN = AfterValidator(plain_text)
 
 
@@ -43,10 +45,16 @@ class Plan(Document):
     fingerprint: str = ""
     sites: int = 1
 
-    def card(self) -> Card:
+    def card(self, closing: Closing | None = None) -> Card:
+        """The global model's card, with what the `closing` has found so far."""
         assert self.data is not None
+        found = ("readout", "calibration", "rows", "offset_variances") if closing else ()
         return Card(
-            run_id=self.run_id, settings=self.settings, data=self.data, fingerprint=self.fingerprint
+            run_id=self.run_id,
+            settings=self.settings,
+            data=self.data,
+            fingerprint=self.fingerprint,
+            **{name: getattr(closing, name) for name in found},
         )
 
 
@@ -71,7 +79,7 @@ class Closing(Document):
     """Whether the method keeps weights at the site."""
     fit_scale: bool = False
     """Whether the survey asks for the curve of the logit scale, or of a regression's noise."""
-    pool: Literal["nothing", "spread", "head"] = "nothing"
+    pool: Pool = "nothing"
     """What else it asks for: the sums behind `hierarchical`, or the estimate behind VANEB."""
     offset_variances: list[Annotated[float, Field(ge=0)]] = []
     """For each parameter tensor, how much its weights vary between sites, once that is known."""

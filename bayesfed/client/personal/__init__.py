@@ -2,58 +2,93 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-import torch
+from bayesfed.client.personal import fitting, hierarchy, labels
+from bayesfed.client.personal.blending import projection
+from bayesfed.client.personal.choice import choose
+from bayesfed.client.personal.footing import Candidate, Footing, Personal
+from bayesfed.client.personal.head import own_head, with_head
+from bayesfed.client.training import DivergedError
+from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.posterior.spread import offset_variances
 
-from bayesfed.client.training import Trainer
-from bayesfed.errors import RunError
-from bayesfed.evaluation.predictive import Readout
-from bayesfed.posterior.weights import Weights
-from bayesfed.settings import Settings
-from bayesfed.tasks.sources import SiteRows
-
-
-@dataclass(frozen=True, eq=False)
-class Footing:
-    """All that a personaliser may use. `own` are the weights that a method keeps at the site."""
-
-    site: str
-    settings: Settings
-    trainer: Trainer
-    rows: SiteRows
-    shared: Weights | None
-    readout: Readout
-    total_rows: int
-    own: Weights | None = None
+__all__ = ["Candidate", "Footing", "Personal", "can_train", "personalise"]
 
 
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    weights: Weights
-    readout: Readout
+def can_train(footing: Footing) -> bool:
+    """Running statistics, such as BatchNorm's, cannot be taken from one row."""
+    return len(footing.train) > bool(footing.first.buffers)
 
 
-@dataclass(frozen=True, eq=False)
-class Personal:
-    """`alone` is the model that the site would have had from its own rows only."""
+def personalise(footing: Footing, own: Candidate | None = None) -> Personal:
+    """Apply `personalize`. `own` is a personal model that the method itself has trained.
 
-    name: str
-    model: Candidate
-    margin: float | None = None
-    alone: Candidate | None = None
-    notes: list[str] = field(default_factory=list)
+    A personaliser that cannot work at this site gives way to the global model, with a note.
+    """
+    name, alone = footing.settings.personalize, None
+    notes: list[str] = []
+    if footing.exact:  # Nothing is chosen on the select rows here, so they may as well train.
+        footing = footing.with_select_rows()
+    if name != "none":
+        try:
+            if not can_train(footing):
+                raise DivergedError("one row is too few for a model with running statistics")
+            alone = fitting.alone(footing)
+        except DivergedError as error:
+            notes.append(f"it has no model from its own rows only: {error}")
+
+    if own is not None and name in ("none", "auto"):
+        return Personal(footing.rescaled(own), alone, notes=notes)
+    if name == "auto":
+        return replace(choose(footing, alone), notes=notes)
+    try:
+        model = _named(footing, alone, notes)
+    except DivergedError as error:
+        model = footing.shared
+        notes.append(f"it keeps the global model, since {name} cannot work here: {error}")
+    return Personal(model, alone, notes=notes)
 
 
-def personalise(footing: Footing) -> Personal:
-    if footing.own is not None:
-        return Personal(footing.settings.method, Candidate(footing.own, footing.readout))
-    if footing.shared is None:
-        raise RunError("it never trained, and this method has no global model")
-    schema = footing.trainer.network.schema
-    if footing.settings.personalize == "none" or schema.task == "regression":
-        return Personal("none", Candidate(footing.shared, footing.readout))
-    own = torch.bincount(footing.rows.train.targets, minlength=schema.outputs) + 0.5
-    offset = (own / (torch.tensor(schema.class_counts) + 0.5)).log()
-    readout = footing.readout.model_copy(update={"logit_offset": offset.tolist()})
-    return Personal("label-prior", Candidate(footing.shared, readout))
+def _named(footing: Footing, alone: Candidate | None, notes: list[str]) -> Candidate:
+    settings, shared = footing.settings, footing.shared
+    name = settings.personalize
+    if name == "none":
+        return shared
+    if name == "label-prior":
+        if footing.regression:
+            raise DivergedError("a regression has no labels")
+        return labels.label_prior(footing)
+    if alone is None:
+        raise DivergedError("it cannot train on its own rows")
+    if name == "projection":
+        return projection(shared, alone, settings)
+    if name == "prior" and not settings.prior_beta:
+        return replace(alone, name=name, strength=0.0)
+
+    if name == "prior":
+        model = fitting.prior(footing, shared, settings.prior_beta)
+    elif name == "finetune":
+        model = fitting.finetune(footing, shared)
+    elif name == "hierarchical":
+        variances = footing.offset_variances
+        if not variances:
+            notes.append("the offsets' variances come from this site only, not from a federation")
+            variances = offset_variances(*hierarchy.spread(footing)).tolist()
+        model = hierarchy.hierarchical(footing, variances)
+    else:
+        model = _vaneb(footing, notes)
+    return footing.rescaled(model)
+
+
+def _vaneb(footing: Footing, notes: list[str]) -> Candidate:
+    if footing.network.head is None:
+        raise DivergedError("the model does not end in a trainable nn.Linear")
+    head = footing.pooled_head
+    if head is None:
+        notes.append("its last layer is fitted but not shrunk, for want of other sites' estimates")
+        head = Gaussian.point(own_head(footing).mean)
+    model = with_head(footing, "vaneb-head", head)
+    if footing.settings.personalize == "vaneb-ft":
+        model = replace(fitting.finetune(footing, model), name="vaneb-ft")
+    return model

@@ -1,0 +1,84 @@
+"""A site's own last layer on the shared body, which VANEB then shrinks towards the others'."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bayesfed.client.personal.footing import Candidate, Footing
+from bayesfed.client.training import DivergedError
+from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.posterior.weights import Weights
+from bayesfed.tasks.network import Network, two_sided
+
+_STEPS = 60
+_RIDGE = 10.0
+
+
+def head_positions(network: Network) -> Tensor:
+    """Where the last layer's weights, and then its bias, lie in the flat vector."""
+    assert network.head is not None
+    spans, start = {}, 0
+    for parameter in network.parameters:
+        spans[id(parameter)] = start, (start := start + parameter.numel())
+    return torch.cat([torch.arange(*spans[id(p)]) for p in network.head.parameters()])
+
+
+def fit_head(footing: Footing, precision: Tensor | float) -> Gaussian:
+    """The last layer's mode under N(global mean, 1/precision), and its inverse diagonal Fisher."""
+    network, head, shared = footing.network, footing.network.head, footing.shared
+    assert head is not None
+    features, targets = network.move(footing.features), network.move(footing.train.targets)
+    centre = network.move(shared.weights.gaussian.mean[head_positions(network)])
+    held, noise = network.move(torch.as_tensor(precision)), shared.readout.noise_variance
+
+    def outputs(flat: Tensor) -> Tensor:
+        weight, bias = flat.tensor_split([head.weight.numel()])
+        return functional.linear(features, weight.view_as(head.weight), bias if len(bias) else None)
+
+    def fisher(flat: Tensor) -> Tensor:
+        if footing.regression:
+            curvature = features.new_full((len(features), 1), 1 / noise)
+        else:
+            chance = two_sided(outputs(flat)).softmax(1)[:, -head.out_features :]
+            curvature = chance * (1 - chance)
+        both = torch.cat([(curvature.T @ features.square()).flatten(), curvature.sum(0)])
+        return held + both[: len(flat)]
+
+    unit = fisher(centre).rsqrt()
+    move = torch.zeros_like(centre, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [move], max_iter=_STEPS, history_size=8, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        loss = network.criterion(outputs(centre + unit * move), targets, noise) * len(targets)
+        loss = loss + (held * (unit * move).square()).sum() / 2
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(objective)
+    mean = centre + unit * move.detach()
+    variance = fisher(mean).reciprocal()
+    if not (mean.isfinite().all() and (variance > 0).all()):
+        raise DivergedError("the fit of its last layer diverged")
+    return Gaussian(mean.cpu(), variance.cpu())
+
+
+def own_head(footing: Footing) -> Gaussian:
+    """What a site tells VANEB. The ridge only keeps a fit to separable rows finite."""
+    return fit_head(footing, footing.tuning.prior_precision / _RIDGE)
+
+
+def with_head(footing: Footing, name: str, head: Gaussian) -> Candidate:
+    """The global posterior with this last layer, whose variance adds to the global one's."""
+    shared, positions = footing.shared.weights, head_positions(footing.network)
+    mean, variance = shared.gaussian.mean, shared.gaussian.variance
+    mean = mean.index_copy(0, positions, head.mean.to(mean.dtype))
+    if not footing.point:
+        extra = torch.zeros_like(mean).index_copy_(0, positions, head.variance.to(mean.dtype))
+        variance = variance + (extra.diag() if footing.exact else extra)
+    weights = Weights(Gaussian(mean, variance), shared.buffers)
+    return Candidate(name, weights, footing.shared.readout)

@@ -1,0 +1,54 @@
+"""Calibrating a site's models and writing them into its folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from bayesfed.client.personal.footing import Candidate, Personal
+from bayesfed.evaluation import conformal
+from bayesfed.evaluation.predictive import Sampler
+from bayesfed.evaluation.saved import LOCAL, POSTERIOR, RESULT, Card, write_posterior
+from bayesfed.evaluation.scoring import calibrate
+from bayesfed.settings import Settings
+from bayesfed.storage import write_json
+from bayesfed.tasks.network import Network
+from bayesfed.tasks.rows import Rows
+from bayesfed.wire.plan import Result
+
+
+def keep(
+    folder: Path, personal: Personal, card: Card, network: Network, settings: Settings, held: Rows
+) -> Result:
+    """Save the personal model and the one from the site's rows alone, calibrated on `held`."""
+
+    def save(file: str, model: Candidate) -> None:
+        sampler = Sampler(network, model.weights, settings.samples, settings.seed)
+        own = {
+            "readout": model.readout,
+            "calibration": calibrate(sampler, model.readout, held),
+            "personalizer": model.name,
+        }
+        write_posterior(folder / file, model.weights, network.layout, card.model_copy(update=own))
+
+    if personal.alone is None:
+        (folder / LOCAL).unlink(missing_ok=True)
+    else:
+        save(LOCAL, personal.alone)
+    save(POSTERIOR, personal.model)
+
+    notes, needed = list(personal.notes), conformal.rows_needed(settings.coverage)
+    if len(held) < needed:
+        notes.append(
+            f"it has {len(held)} calibration rows, and coverage {settings.coverage:g} needs"
+            f" {needed}: its sets and intervals carry no guarantee"
+        )
+    result = Result(
+        personalizer=personal.model.name,
+        strength=personal.model.strength,
+        margin=personal.margin,
+        margin_error=personal.margin_error,
+        calibration_rows=len(held),
+        notes=notes,
+    )
+    write_json(folder / RESULT, result.model_dump(exclude={"calibration"}))
+    return result

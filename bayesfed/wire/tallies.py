@@ -1,0 +1,79 @@
+"""Whether the counts that a site reports could have come from any rows at all."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+
+from bayesfed.settings import Settings
+from bayesfed.wire.jobs import Document, Outcome
+from bayesfed.wire.plan import Appraisal, Result
+from bayesfed.wire.records import MalformedError
+
+_BIN = re.compile(r"-?[0-9]{1,6}")
+_SCORE_BINS = 6000
+_SLACK = 1e-6
+_ROWS = ("correct", "covered", "true-positive", "true-negative", "positive", "negative")
+_ROWS += ("bin-rows", "bin-correct", "doubt-rows", "level-rows", "information", "entropy")
+"""Sums and histograms that count each row once at most."""
+_AMOUNTS = ("nll-squared", "squared-error", "width", "set-size", "doubt-error", "brier")
+_MOST_PER_ROW = {"brier": 2, "bin-confidence": 1} | dict.fromkeys(_ROWS, 1)
+
+
+def vet(told: Document, rows: int, settings: Settings, regression: bool) -> None:
+    """Raise `MalformedError` unless a site that trains on `rows` could have `told` this."""
+    # Loose, since groups of rows stay together and a site may have a test file of its own.
+    held_back = 20 * (rows + 10) / (1 - (settings.data_validation_fraction or 0))
+    tested = (1000 * rows + 10**6) / (1 - settings.data_test_fraction)
+    if isinstance(told, Outcome):
+        _check_tally("validation", told.validation, held_back, regression)
+    elif isinstance(told, Result):
+        _check_scores(told.calibration, held_back)
+        if told.calibration_rows > held_back:
+            raise MalformedError("it claims more calibration rows than it can have")
+    elif isinstance(told, Appraisal):
+        for role in ("shared", "personal", "alone", "common"):
+            _check_tally(role, getattr(told, role), tested, regression)
+        _check_tally("unfamiliar", told.unfamiliar, math.inf, None)
+
+
+def _check_scores(histogram: Mapping[str, float], most_rows: float) -> None:
+    for key, count in histogram.items():
+        if not (_BIN.fullmatch(key) and abs(int(key)) <= _SCORE_BINS and _whole(count)):
+            raise MalformedError(f"its calibration has {count:g} rows in a bin {key!r}")
+    if sum(histogram.values()) > most_rows:
+        raise MalformedError("its calibration counts more rows than it can have")
+
+
+def _check_tally(
+    title: str, tally: Mapping[str, float], most_rows: float, numbers: bool | None
+) -> None:
+    """`numbers` says whether the targets are a regression's; None, that the rows have none."""
+    if not tally:
+        return
+    rows, sums = tally.get("rows", 0.0), dict[str, float]()
+    if not (_whole(rows) and rows <= most_rows):
+        raise MalformedError(f"its {title} counts are of {rows:g} rows, which it cannot have")
+    needed, foreign = ("squared-error", "correct") if numbers else ("correct", "squared-error")
+    complete = foreign not in tally and tally.keys() >= {"nll", "nll-squared", needed}
+    if rows and numbers is not None and not complete:
+        raise MalformedError(f"its {title} counts are not those of this task")
+    for key, value in tally.items():
+        name, dot, number = key.partition(".")
+        if name not in _MOST_PER_ROW and name not in _AMOUNTS:
+            continue  # A later release may count more, and nothing here reads it.
+        sums[name] = sums.get(name, 0.0) + value
+        fits = _whole(value) if name in _ROWS else value >= -_SLACK * rows
+        within = name not in _MOST_PER_ROW or sums[name] <= _MOST_PER_ROW[name] * rows * (
+            1 + _SLACK
+        )
+        if not (fits and within) or (dot and not _BIN.fullmatch(number)):
+            raise MalformedError(f"its {title} counts have {key!r} = {value:g} in {rows:g} rows")
+    for side in ("positive", "negative"):
+        if sums.get(f"true-{side}", 0) > sums.get(side, 0):
+            raise MalformedError(f"its {title} counts have more true {side}s than {side}s")
+
+
+def _whole(count: float) -> bool:
+    return count >= 0 and count == int(count)
