@@ -51,6 +51,21 @@ def first_posterior(start: Weights, job: Job) -> Weights:
     return Weights(Gaussian(mean, variance), start.buffers)
 
 
+def local_problem(job: Job, start: Gaussian, factor: Natural) -> LocalProblem:
+    return LocalProblem(
+        start.mean,
+        start.variance.reciprocal(),
+        factor.eta,
+        factor.precision,
+        ess=job.ess,
+        lr=job.lr,
+        beta2=job.beta2,
+        clip=job.clip,
+        floor=FLOOR * job.prior_precision,
+        seed=derive(job.seed, "noise"),
+    )
+
+
 class Trainer:
     """One network with its optimiser, which serve every site of a process in turn."""
 
@@ -97,20 +112,8 @@ class Trainer:
         return torch.autocast(self.network.device.type, torch.bfloat16)
 
     def _ivon(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
-        solver, gaussian = self._solver, start.gaussian
-        problem = LocalProblem(
-            gaussian.mean,
-            gaussian.variance.reciprocal(),
-            factor.eta,
-            factor.precision,
-            ess=job.ess,
-            lr=job.lr,
-            beta2=job.beta2,
-            clip=job.clip,
-            floor=FLOOR * job.prior_precision,
-            seed=derive(job.seed, "noise"),
-        )
-        solver.restart(problem)
+        solver = self._solver
+        solver.restart(local_problem(job, start.gaussian, factor))
         self.network.load_buffers(start.buffers)
 
         def step(inputs: Inputs, targets: Tensor) -> Tensor:

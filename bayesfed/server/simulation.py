@@ -33,6 +33,7 @@ _QUIET = {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "PYTHONUNBUFFERED": "1",
 }
 _START_SECONDS, _STOP_SECONDS = 120.0, 30.0
@@ -77,7 +78,7 @@ class _Rehearsed(Exception):
 
 
 def _rehearse(given: Mapping[str, Scalar], out: Path, resume: bool) -> Venue | None:
-    """Go as far as the engine's start, to find mistakes and count the sites, unless all is done."""
+    """Go as far as the engine's start, to find mistakes and count the sites; None if finished."""
     venues = []
 
     def stop(venue: Venue) -> NoReturn:
@@ -181,7 +182,7 @@ def _follow(
     command: list[str], environment: Mapping[str, str], show: Callable[[str], None]
 ) -> None:
     """`flwr run` exits with 0 whatever became of the run, so our errors are read from its log."""
-    held: list[str] = []
+    held, holding = list[str](), True
     with subprocess.Popen(
         command,
         env=environment,
@@ -193,7 +194,10 @@ def _follow(
         assert process.stdout is not None
         try:
             for line in process.stdout:
-                if held or "Simulation raised an exception" in line:
+                holding |= "Simulation raised an exception" in line
+                if line.startswith("Successfully installed"):  # So its preamble is not needed.
+                    held, holding = [], False
+                elif holding:
                     held.append(line)
                 else:
                     show(line)

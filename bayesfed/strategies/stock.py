@@ -15,20 +15,23 @@ from flwr.serverapp.strategy import Result, Strategy
 from torch import Tensor
 
 from bayesfed.errors import RunError, UserError
+from bayesfed.names import check_site_name
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.settings import parse
 from bayesfed.settings.tuning import derive
+from bayesfed.storage import digest
 from bayesfed.strategies.base import GLOBAL, Method
 from bayesfed.strategies.ledger import Ledger, Member, Task
 from bayesfed.strategies.shelf import Shelf
 from bayesfed.wire import flower
 from bayesfed.wire.checks import read_document
+from bayesfed.wire.codec import plain_text
 from bayesfed.wire.jobs import PROTOCOL, Census
 from bayesfed.wire.plan import TRAIN
 from bayesfed.wire.records import MalformedError, decode, encode
 
-log = logging.getLogger("bayesfed")
+log = logging.getLogger("flwr")  # where the user is looking
 
 _POLL_SECONDS = 0.5
 
@@ -44,6 +47,7 @@ class Stock(Method, Strategy):
         spelled = {key.replace("_", "-"): value for key, value in keys.items()}
         self.settings = parse({**(settings or {}), **spelled, "method": self.name})
         self._sites: dict[int, str] = {}
+        self._asked: set[int] = set()
         self._opened = False
 
     def start(
@@ -57,9 +61,11 @@ class Stock(Method, Strategy):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """Flower's own loop. The schedule and the derived settings follow `num_rounds`."""
+        if self.settings.family not in (None, "diagonal"):
+            raise UserError("a site's own IVON loop gives only family=diagonal")
         update = {"rounds": num_rounds, "round_timeout": timeout}
         self.settings, self._opened = self.settings.model_copy(update=update), False
-        self._sites.clear()
+        self._sites, self._asked = {}, set()
         return super().start(
             grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
         )
@@ -70,41 +76,45 @@ class Stock(Method, Strategy):
 
     def summary(self) -> None:
         given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
-        logging.getLogger("flwr").info("\t└──> %s", given)
+        log.info("\t└──> %s", given)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if not self._opened:
+            self._initial = decode(arrays)
         found = self._census(grid)
         if not self._opened:
-            self._open_on(decode(arrays), found)
+            self._open_on(found)
         for name, census in found.items():
             self.ledger.sites.setdefault(name, Member(rows=census.rows))
         self.begin()
         config["server-round"] = server_round
-        nodes = {site: node for node, site in self._sites.items()}
-        for site in self.round.sites:
-            if site in nodes:
+        messages = []  # A list, since a SuperLink's grid goes through it twice.
+        for node, site in self._sites.items():
+            if site in self.round.sites:
                 content = self.instruction(site)
                 content["config"] = config
-                yield flower.instruction(content, nodes[site], TRAIN, str(server_round))
+                messages.append(flower.instruction(content, node, TRAIN, str(server_round)))
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        absent = dict.fromkeys(self.round.sites, "it did not answer")
         for reply in replies:
-            site = self._sites.get(reply.metadata.src_node_id)
-            try:
-                if reply.has_error():
-                    raise MalformedError(reply.error.reason)
-                if site in self.round.sites and site not in self.round.outcomes:
-                    self.accept(site, reply.content)
-            except MalformedError as error:
-                log.warning("round %d goes on without site %r: %s", server_round, site, error)
-        for site, why in self.screen().items():
+            if (site := self._sites.get(reply.metadata.src_node_id, "")) in absent:
+                try:
+                    self.accept(site, _content(reply))
+                    del absent[site]
+                except MalformedError as error:
+                    absent[site] = plain_text(str(error))
+        absent |= self.screen()
+        for site, why in absent.items():
             log.warning("round %d goes on without site %r: %s", server_round, site, why)
         if not self.round.outcomes:
-            raise RunError(f"no site gave a usable reply in round {server_round}")
+            site = min(absent)
+            raise RunError(f"round {server_round} has no usable reply; {site!r}: {absent[site]}")
         figures = {k: v for k, v in self.fold().items() if isinstance(v, int | float)}
         mean = self.task.layout.split(self.weights.gaussian.mean)
         known = {**self._initial, **mean, **self.weights.buffers}
@@ -126,16 +136,20 @@ class Stock(Method, Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """The mean of each number, weighted by `num-examples`."""
-        records = [r for m in replies if m.has_content() for r in m.content.metric_records.values()]
+        records: list[MetricRecord] = []
+        for reply in replies:
+            if reply.has_error():
+                site = self._sites.get(reply.metadata.src_node_id, "?")
+                log.warning("site %r did not evaluate: %s", site, plain_text(reply.error.reason))
+            else:
+                records += reply.content.metric_records.values()
         numbers = [{k: v for k, v in r.items() if not isinstance(v, list)} for r in records]
         weights = [record.pop("num-examples", 1) for record in numbers]
-        if not sum(weights):
+        if not (total := sum(weights)):
             return None
         means = MetricRecord()
-        for key in set.intersection(*map(set, numbers)):
-            means[key] = sum(w * r[key] for w, r in zip(weights, numbers, strict=True)) / sum(
-                weights
-            )
+        for key in sorted(set.intersection(*map(set, numbers))):
+            means[key] = sum(w * r[key] for w, r in zip(weights, numbers, strict=True)) / total
         return means
 
     def _census(self, grid: Grid) -> dict[str, Census]:
@@ -146,35 +160,51 @@ class Stock(Method, Strategy):
             if time.monotonic() > deadline:
                 raise RunError(f"only {len(nodes)} of {needed} nodes came within quorum-wait")
             time.sleep(_POLL_SECONDS)
-        self._sites = {node: site for node, site in self._sites.items() if node in nodes}
         question = RecordDict({"census": ConfigRecord({"protocol": PROTOCOL})})
-        asked = [flower.instruction(question, n, TRAIN) for n in sorted(nodes - set(self._sites))]
+        asked = [flower.instruction(question, n, TRAIN) for n in sorted(nodes - self._asked)]
+        self._asked = set(nodes)
         found: dict[str, Census] = {}
         replies = grid.send_and_receive(asked, timeout=self.settings.round_timeout) if asked else []
+        newcomers = {}
         for reply in replies:
             node = reply.metadata.src_node_id
             try:
-                if reply.has_error():
-                    raise MalformedError(reply.error.reason)
-                census = read_document(reply.content, "census", Census)
-                if census.protocol != PROTOCOL:
-                    raise MalformedError(f"site {census.name!r} has an incompatible bayesfed")
-                if census.name in found:
-                    raise MalformedError(f"two nodes call themselves {census.name!r}")
-            except MalformedError as error:
+                census = self._checked(read_document(_content(reply), "census", Census), found)
+            except (MalformedError, UserError) as error:
+                text = f"node {node} cannot take part: {plain_text(str(error))}"
                 if not self._opened:
-                    raise UserError(f"node {node} cannot take part: {error}") from None
-                log.warning("node %d cannot take part: %s", node, error)
+                    raise UserError(text) from None
+                log.warning("%s", text)
+                if reply.has_error():  # It may do better next round.
+                    self._asked.discard(node)
                 continue
-            found[census.name], self._sites[node] = census, census.name
+            found[census.name], newcomers[node] = census, census.name
         if not found and not self._opened:
             raise RunError("no node answered within the timeout")
+        # A site that restarts comes back as a new node, while its old one is listed a while longer.
+        stayed = {n: site for n, site in self._sites.items() if n in nodes and site not in found}
+        self._sites = stayed | newcomers
         return found
 
-    def _open_on(self, state: Mapping[str, Tensor], found: Mapping[str, Census]) -> None:
-        first = found[min(found)]
-        if missing := [name for name in (*first.parameters, *first.buffers) if name not in state]:
-            raise UserError(f"site {first.name!r} has {missing[0]!r}, which initial_arrays lacks")
+    def _checked(self, census: Census, found: Mapping[str, Census]) -> Census:
+        site, state = f"site {check_site_name(census.name)!r}", self._initial
+        if census.protocol != PROTOCOL:
+            raise UserError(f"{site} speaks protocol {census.protocol}, and the server {PROTOCOL}")
+        if census.name in found:
+            raise UserError(f"another node is {site} too")
+        travelling = {*census.parameters, *census.buffers, *census.aliases}
+        if missing := sorted(travelling - set(state)):
+            raise UserError(f"{site} has {missing[0]!r}, which initial_arrays lacks")
+        frozen = {name: values for name, values in state.items() if name not in travelling}
+        if census.frozen != digest(frozen):
+            raise UserError(
+                f"{site} leaves weights out of its optimiser that differ from those in"
+                " initial_arrays: they never travel, so every party must load the same ones"
+            )
+        return census
+
+    def _open_on(self, found: Mapping[str, Census]) -> None:
+        first, state = found[min(found)], self._initial
         layout = Layout({name: tuple(state[name].shape) for name in first.parameters})
         sites = {name: Member(rows=census.rows) for name, census in found.items()}
         tuning = derive(self.settings, [m.rows for m in sites.values()], layout.size, linear=False)
@@ -184,4 +214,10 @@ class Stock(Method, Strategy):
         shelf[GLOBAL] = Weights(Gaussian.point(layout.join(state)), buffers).packed()
         ledger = Ledger(segments=[tuning.rounds], sites=sites)
         self.open(self.settings, tuning, Task(layout), ledger, shelf)
-        self._initial, self._aliases, self._opened = state, first.aliases, True
+        self._aliases, self._opened = first.aliases, True
+
+
+def _content(reply: Message) -> RecordDict:
+    if reply.has_error():
+        raise MalformedError(reply.error.reason)
+    return reply.content

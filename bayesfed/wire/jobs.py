@@ -91,3 +91,5 @@ class Census(Document):
     buffers: list[str] = []
     aliases: dict[str, str] = {}
     """Each further name of a tied parameter, and the name under which it travels."""
+    frozen: str = ""
+    """A digest of the rest of the `state_dict`, which never travels."""

@@ -1,0 +1,1 @@
+"""A stock Flower app with a Bayesian strategy. docs/flower.md shows what changed."""
