@@ -71,6 +71,10 @@ def client(
     check: Annotated[
         bool, typer.Option("--check", help="Check the data and show what would be disclosed.")
     ] = False,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Exit with 0 if no server answers and --state has a model."),
+    ] = False,
     insecure: Insecure = False,
     simulation: Annotated[bool, typer.Option("--simulation", hidden=True)] = False,
 ) -> None:
@@ -81,6 +85,7 @@ def client(
         raise UserError("give --server, --name and --state, or else --check")
     from bayesfed.cli.display import progress, show_summary
     from bayesfed.client import process
+    from bayesfed.client.connection import UnreachableError
     from bayesfed.evaluation.saved import SUMMARY
     from bayesfed.settings import gather
 
@@ -89,7 +94,12 @@ def client(
         print(process.preview(own, name or "site-000"))
         return
     with progress():
-        process.serve(own, server, name, state, insecure, simulation)
+        try:
+            process.serve(own, server, name, state, insecure, simulation)
+        except UnreachableError as error:  # Under a restart policy, failing would mean for ever.
+            if not (resume and (state / SUMMARY).exists()):
+                raise
+            print(f"{error}; this site's run has finished already", file=sys.stderr)
     if (state / SUMMARY).exists():
         show_summary(state)
 

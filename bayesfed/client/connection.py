@@ -35,6 +35,10 @@ _DIAGNOSIS_SECONDS = 2.0
 _Event = pb.Welcome | pb.Goodbye | Message | Exception
 
 
+class UnreachableError(UserError):
+    """No server answered at all."""
+
+
 class _Lost(Exception):
     """The stream broke or never opened, in a way that another attempt may get past."""
 
@@ -93,7 +97,7 @@ def serve_site(
                         f"lost the server at {server}, and it did not come back within "
                         f"{reconnect_timeout:g} s: {cause}"
                     )
-                raise UserError(
+                raise UnreachableError(
                     f"could not reach the server at {server} within {connect_timeout:g} s: {cause}"
                 )
             if not announced and pause > 1:
