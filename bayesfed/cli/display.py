@@ -3,25 +3,19 @@
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-_FIGURES = {
-    "accuracy": "accuracy",
-    "rmse": "RMSE",
-    "nll": "NLL",
-    "ece": "ECE",
-    "brier": "Brier",
-    "auroc": "AUROC",
-    "coverage": "coverage",
-}
+from bayesfed.evaluation.wording import TITLES, figure, ood_sentence
+
 _MODELS = {
     "global": "global",
     "global_at_sites": "global, at sites",
@@ -31,17 +25,11 @@ _MODELS = {
 _MOST_NOTES = 8
 
 
-def _figure(name: str, value: float) -> str:
-    return f"{value:.1%}" if name in ("accuracy", "coverage") else f"{value:#.3g}".rstrip(".")
-
-
 def _live_figures(line: Mapping[str, Any]) -> str:
     tested = "nll" in line
     figures = line if tested else line.get("validation", {})
     parts = [
-        f"{_FIGURES[n]} {_figure(n, figures[n])}"
-        for n in ("accuracy", "rmse", "nll")
-        if n in figures
+        f"{TITLES[n]} {figure(n, figures[n])}" for n in ("accuracy", "rmse", "nll") if n in figures
     ]
     scored = f"  {'test' if tested else 'validation'} {'  '.join(parts)}" if parts else ""
     return f"loss {line['loss']:.3f}{scored}"
@@ -102,15 +90,38 @@ def progress() -> Iterator[Callable[[Mapping[str, Any], int], None]]:
             bar.stop()
 
 
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A figure is never cut short: a heading wraps, and then the table overflows."""
+    table, console = Table(box=box.SIMPLE_HEAD, pad_edge=False), _console()
+    widths = [
+        max(map(cell_len, [*name.split(), *cells]))
+        for name, *cells in zip(header, *rows, strict=True)
+    ]
+    for name, width in zip(header, widths, strict=True):
+        table.add_column(name, width=width)
+    for row in rows:
+        table.add_row(*row)
+    console.width = max(console.width, sum(widths) + 3 * len(widths))
+    console.print(table)
+
+
 def show_summary(folder: Path) -> None:
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
-    rows = {title: summary[key] for key, title in _MODELS.items() if summary.get(key)}
-    names = [name for name in _FIGURES if any(name in figures for figures in rows.values())]
-    table = Table("model", *(_FIGURES[name] for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
-    for title, figures in rows.items():
-        table.add_row(title, *(_figure(n, figures[n]) if n in figures else "" for n in names))
+    models = {title: summary[key] for key, title in _MODELS.items() if summary.get(key)}
+    names = [name for name in TITLES if any(name in figures for figures in models.values())]
+    rows = [
+        [title, *(figure(n, figures[n]) if n in figures else "" for n in names)]
+        for title, figures in models.items()
+    ]
     console = _console()
-    console.print(table if rows else "No rows were held out, so there are no figures.")
+    if rows:
+        show_table(["model", *(TITLES[name] for name in names)], rows)
+    else:
+        console.print("No rows were held out, so there are no figures.")
+    if "ood" in summary:
+        console.print(ood_sentence(summary["ood"]), soft_wrap=True)
+    for diagnostic in summary.get("diagnostics", []):
+        console.print(f"Warning: {diagnostic['finding']} {diagnostic['advice']}", soft_wrap=True)
     notes = [*summary.get("notes", [])]
     notes += [
         f"Site {s!r}: {n}" for s, entry in summary["sites"].items() for n in entry.get("notes", [])

@@ -1,8 +1,11 @@
 """The commands on a finished run: `predict`, `export` and `withdraw`."""
 
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -16,7 +19,7 @@ Factory = Annotated[
 
 def predict(
     folder: Folder,
-    file: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, or .npy of raw inputs.")],
+    file: Annotated[Path, typer.Argument(metavar="INPUT", help="A table, .npy or IDX file.")],
     keys: Annotated[
         list[str] | None,
         typer.Argument(
@@ -32,7 +35,6 @@ def predict(
     from bayesfed.evaluation.model import load
     from bayesfed.evaluation.writing import FILE_KEYS, write_predictions
     from bayesfed.settings import gather, parse
-    from bayesfed.storage import replacing
 
     given = gather(keys or []) | ({} if coverage is None else {"coverage": coverage})
     if odd := [key for key in given if key not in ("coverage", "device", "model.kind", *FILE_KEYS)]:
@@ -41,15 +43,34 @@ def predict(
     factory = factory or (settings.model_kind if "model.kind" in given else None)
     model = load(folder, site, factory=factory, device=str(given.get("device", "cpu")))
     coverage = settings.coverage if "coverage" in given else None
-    if out is None:
-        notes = write_predictions(model, file, settings, coverage, sys.stdout)
-    elif out.exists() and file.exists() and out.samefile(file):
+    if out is not None and out.exists() and file.exists() and out.samefile(file):
         raise UserError(f"--out {out} is the input, which would be lost")
-    else:
-        with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
-            notes = write_predictions(model, file, settings, coverage, stream)
+    with _output(out) as stream:
+        notes = write_predictions(model, file, settings, coverage, stream)
     for note in notes:
         print(f"warning: {note}", file=sys.stderr)
+
+
+@contextmanager
+def _output(out: Path | None) -> Iterator[TextIO]:
+    """UTF-8 whatever the locale. A file is replaced only by a whole result."""
+    from bayesfed.storage import replacing, writing
+
+    if out is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")
+        yield sys.stdout
+    elif out.is_dir():
+        raise UserError(f"--out {out} is a folder: name a file")
+    elif out.exists() and not out.is_file():  # a pipe or a device, which must stay one
+        with writing(out), out.open("w", encoding="utf-8", newline="") as stream:
+            yield stream
+    else:
+        with (
+            replacing(out.resolve()) as partial,
+            partial.open("w", encoding="utf-8", newline="") as stream,
+        ):
+            yield stream
 
 
 def export(

@@ -17,6 +17,7 @@ from bayesfed.client.workbench import Workbench
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.predictive import Normal, Predictive, Sampler
+from bayesfed.evaluation.report import try_report
 from bayesfed.evaluation.saved import DETAILS, SUMMARY, Card
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance
 from bayesfed.posterior.weights import Layout, Weights
@@ -160,3 +161,4 @@ def write_summary(
     review.add_findings(closing, counts, summary, details)
     write_json(folder / DETAILS, details)
     write_json(folder / SUMMARY, summary)
+    try_report(folder)

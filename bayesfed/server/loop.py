@@ -15,7 +15,8 @@ from flwr.serverapp import Grid
 
 from bayesfed.client.workbench import Workbench, thread_count
 from bayesfed.errors import UserError
-from bayesfed.evaluation import unfamiliar
+from bayesfed.evaluation import board, unfamiliar
+from bayesfed.evaluation.report import try_report
 from bayesfed.server.checkpoint import Saved
 from bayesfed.server.closing import Closer
 from bayesfed.server.courier import Courier
@@ -67,6 +68,7 @@ def conduct(
 def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: bool) -> Venue:
     settings = parse(keys)
     choose_device(settings.device)
+    board.check(settings)
     unfamiliar.check(settings, saved and saved.data)
     if not simulation:
         if settings.method == "pooled":
@@ -122,9 +124,11 @@ def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watc
     federation.commit()
     if ours:
         ours.limit_replies(federation.method.reply_bytes + _CLOSING_BYTES)
-    _play(federation, courier, roll, watch)
+    with board.logging(venue.settings, venue.folder, watch) as watch_and_log:
+        _play(federation, courier, roll, watch_and_log)
     courier.missed.clear()
     Closer(federation, courier).close()
+    try_report(venue.folder)
     # A site that has missed the closing has no model, so a resume must close the run again.
     saved.closed = not (owed := sorted(filter(lambda s: not roll.barred(s), courier.missed)))
     if owed:

@@ -25,7 +25,7 @@ BUILT_IN_MODELS = ("linear", "mlp", "cnn", "resnet20")
 
 CLOSING_KEYS = (
     *("personalize", "projection.", "prior.", "finetune."),
-    *("coverage", "samples", "logit-scale"),
+    *("coverage", "samples", "logit-scale", "data.ood"),
 )
 """Keys that begin so act only at the closing, and may change once the training is over."""
 
@@ -125,6 +125,8 @@ class Settings(BaseModel):
         ge=0)
     eval_rows: int = _key(
         "eval-rows", 2000, "Test rows behind a point of the learning curve.", "process", ge=1)
+    tensorboard: bool = _key(
+        "tensorboard", False, "Also log each round to the run's `tensorboard` folder.", "process")
 
     data_source: str = _key(
         "data.source", "digits",

@@ -1,0 +1,129 @@
+"""`compare`."""
+
+import logging
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bayesfed.cli.training import Keys, Out
+from bayesfed.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from bayesfed.settings import Scalar
+
+log = logging.getLogger("bayesfed")
+
+TABLE = "comparison.csv"
+_METHODS = "bayes-admm,fedavg,local"
+_MOST_SEEDS = 1000
+
+
+def compare(
+    out: Out,
+    keys: Keys = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--methods",
+            "--method",
+            metavar="A,B",
+            help=f"Default {_METHODS}. Repeat it for one with keys of its own: 'fedavg lr=0.003'.",
+        ),
+    ] = None,
+    seeds: Annotated[
+        str, typer.Option(metavar="N|A,B", help="How many seeds from `seed` on, or a list.")
+    ] = "3",
+    engine: Annotated[str, typer.Option(metavar="local|grpc")] = "local",
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the runs in --out.")] = False,
+) -> None:
+    """Run several methods and seeds on identical splits, for one table and one report."""
+    from bayesfed.cli.display import progress, show_table
+    from bayesfed.names import folder_name
+    from bayesfed.settings import gather, parse
+
+    given = gather(keys or [])
+    variants = _variants(methods or [_METHODS])
+    numbers = _seeds(seeds, parse({"seed": given.get("seed", 0)}).seed)
+    plan = {
+        (label, out / folder_name(label) / f"seed-{seed}"): given | own | {"seed": seed}
+        for seed in numbers
+        for label, own in variants.items()
+    }
+    for run_keys in plan.values():
+        parse(run_keys)
+    _check_folder(out, resume)
+
+    from bayesfed import api
+    from bayesfed.evaluation.report.comparison import write_comparison
+    from bayesfed.evaluation.report.entries import Entry, as_csv, table
+    from bayesfed.evaluation.report.results import Results
+    from bayesfed.evaluation.saved import REPORT
+    from bayesfed.storage import write_text
+
+    finished: dict[str, list[Results]] = {label: [] for label in variants}
+    failures = []
+    for position, ((label, folder), run_keys) in enumerate(plan.items(), 1):
+        with progress() as watch:
+            name = f"{label} with seed {run_keys['seed']}"
+            log.info("run %d of %d: %s", position, len(plan), name)
+            try:
+                api.run(run_keys, folder, engine=engine, resume=resume, on_round=watch)
+                finished[label].append(Results.of(folder))
+            except RunError as error:
+                failures.append(f"{name} failed, and is left out: {error}")
+                log.warning("%s", failures[-1])
+    if entries := [Entry(label, runs) for label, runs in finished.items() if runs]:
+        write_text(out / TABLE, as_csv(entries))
+        write_comparison(entries, out / REPORT, failures)
+        show_table(*table(entries))
+        print(f"Results are in {out}: {TABLE}, {REPORT}")
+    if failures:
+        raise RunError(f"{len(failures)} of {len(plan)} runs failed; the first: {failures[0]}")
+
+
+def _variants(options: list[str]) -> dict[str, dict[str, "Scalar"]]:
+    """The keys of each method, by its label."""
+    from bayesfed.settings import gather
+
+    variants: dict[str, dict[str, Scalar]] = {}
+    texts = [part for text in options for part in ([text] if "=" in text else text.split(","))]
+    for text in filter(str.strip, texts):
+        try:
+            method, *words = shlex.split(text)
+        except ValueError as error:
+            raise UserError(f"--methods {text!r}: {error}") from None
+        if not all("=" in word for word in words):
+            raise UserError(f"--methods {text!r}: write A,B or 'METHOD KEY=VALUE ...'")
+        own = gather(words)
+        if odd := [key for key in own if key in ("seed", "method") or key.startswith("data.")]:
+            raise UserError(f"--methods {text!r}: {odd[0]} cannot be one method's own key")
+        variants[" ".join([method, *words])] = own | {"method": method}
+    if not variants:
+        raise UserError("--methods names no method")
+    return variants
+
+
+def _seeds(text: str, first: int) -> list[int]:
+    try:
+        if "," in text:
+            numbers = list(dict.fromkeys(int(part) for part in text.split(",") if part.strip()))
+        else:
+            numbers = list(range(first, first + min(int(text), _MOST_SEEDS + 1)))
+    except ValueError:
+        numbers = []
+    if not 1 <= len(numbers) <= _MOST_SEEDS:
+        raise UserError(f"--seeds {text}: give a count from 1 to {_MOST_SEEDS}, or a list like 0,7")
+    return numbers
+
+
+def _check_folder(out: Path, resume: bool) -> None:
+    if (out / "checkpoint").exists() or (out / "summary.json").exists():
+        raise UserError(f"{out} holds a single run: choose another --out")
+    taken = [*out.glob("*/seed-*/metrics.jsonl"), *out.glob(TABLE), *out.glob("report.html")]
+    if taken and not resume:
+        raise UserError(
+            f"{out} already holds a comparison, or files named like one: continue it with"
+            " --resume, or choose another --out"
+        )

@@ -1,0 +1,44 @@
+"""How figures are named and written, on the terminal and in a report alike."""
+
+import math
+
+TITLES = {
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "nll": "NLL",
+    "ece": "ECE",
+    "brier": "Brier",
+    "auroc": "AUROC",
+    "coverage": "coverage",
+}
+SHARES = ("accuracy", "coverage", "worst_decile_accuracy")
+"""These are written as percentages."""
+
+
+def number(value: float, sign: str = "") -> str:
+    """Three significant digits, with an exponent only for the very large and the very small."""
+    if value == 0:
+        return "0"
+    if not 1e-4 <= abs(value) < 1e9:
+        return f"{value:{sign}.2e}"
+    decimals = max(0, 2 - math.floor(math.log10(abs(float(f"{value:.3g}")))))
+    return f"{value:{sign},.{decimals}f}"
+
+
+def figure(name: str, value: float) -> str:
+    if name in SHARES:
+        return f"{value:.1%}"
+    return f"{value:.3f}" if name not in ("rmse", "width") and abs(value) < 10 else number(value)
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def ood_sentence(ood: dict[str, float | str]) -> str:
+    """Of the `ood` entry of a summary."""
+    other = "entropy" if ood["score"] == "mutual_information" else "mutual_information"
+    return (
+        f"Unfamiliar inputs are told from familiar ones with AUROC {ood['auroc']:.3f} by"
+        f" {ood['score']} ({ood[f'auroc_{other}']:.3f} by {other})."
+    ).replace("_", " ")
