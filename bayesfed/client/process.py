@@ -9,7 +9,7 @@ from pathlib import Path
 from bayesfed.client.connection import serve_site
 from bayesfed.client.site import Site, handler
 from bayesfed.client.workbench import Workbench
-from bayesfed.errors import UserError
+from bayesfed.errors import RunError, UserError
 from bayesfed.settings import Scalar, parse
 from bayesfed.storage import exclusive
 from bayesfed.tasks import tables
@@ -49,6 +49,12 @@ def serve(
             )
         except UserError as error:
             raise site.refused or error from None
+        # A site that dials in for the goodbye alone has heard of no run, and may hold any.
+        if not site.state.has_model(site.run_id or site.state.check() or ""):
+            raise RunError(
+                f"the run at {server} ended before this site had its model; a site that took part"
+                " gets it if the operator resumes the run"
+            )
 
 
 def preview(own: Mapping[str, Scalar], name: str) -> str:

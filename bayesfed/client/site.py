@@ -27,11 +27,15 @@ _CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, APPRAISE: closing.appr
 
 
 class Site:
-    """`refused` is the mistake, if any, for which the site last declined to take part."""
+    """`refused` is the mistake, if any, for which the site last declined to take part.
+
+    `run_id` is the run that last spoke to it.
+    """
 
     def __init__(self, name: str, bench: Workbench, folder: Path) -> None:
         self.name, self.bench, self.state = check_site_name(name), bench, State(folder, name)
         self.refused: UserError | None = None
+        self.run_id = ""
 
     def handle(self, message: Message) -> Message:
         kind, content = message.metadata.message_type, message.content
@@ -46,6 +50,7 @@ class Site:
 
     def _work(self, kind: str, content: RecordDict) -> RecordDict:
         plan = read_document(content, "plan", Plan)
+        self.run_id = plan.run_id
         self.bench.follow(plan)
         self.state.claim(plan.run_id)
         if kind == TRAIN:
@@ -58,6 +63,7 @@ class Site:
             if (theirs := read_document(content, "plan", Greeting).protocol) != PROTOCOL:
                 raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {theirs}")
             plan = read_document(content, "plan", Plan)
+            self.run_id = plan.run_id
             self.state.check()
             self.bench.follow(plan)
             source = self.bench.source(self.bench.settings)
@@ -88,7 +94,11 @@ def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
     app = ClientApp()
 
     def answer(message: Message, context: Context) -> Message:
-        return site_of(context).handle(message)
+        try:
+            return site_of(context).handle(message)
+        except UserError as error:  # The node is set up wrongly, so there is no site to ask.
+            log.error("%s", error)
+            return flower.reply(message.metadata, Error(USER_MISTAKE, str(error)))
 
     for kind in (HELLO, TRAIN, *_CLOSING):
         category, _, action = kind.partition(".")

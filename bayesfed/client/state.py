@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
 from bayesfed.errors import RunError, UserError
-from bayesfed.evaluation.saved import SITE_FILES
+from bayesfed.evaluation.saved import POSTERIOR, SITE_FILES
 from bayesfed.posterior.gaussian import Natural
 from bayesfed.posterior.weights import Weights
 from bayesfed.storage import read_json, read_tensors, write_json, write_tensors, writing
@@ -39,22 +38,19 @@ class State:
         """Use the folder for this run. An earlier run's files move to `previous/`."""
         if run_id == self._run_id:
             return
-        earlier = self.check()
-        if earlier != run_id:
-            with writing(self.folder):
+        earlier, previous = self.check(), self.folder / "previous"
+        with writing(self.folder):
+            # The owner changes between the two moves, so a crash never mixes two runs' files.
+            if earlier != run_id:
                 (self.folder / _DUAL).unlink(missing_ok=True)
-                for name in (*SITE_FILES, _ROUNDS):
-                    if earlier and (self.folder / name).exists():
-                        self._move(self.folder / name, self.folder / "previous" / earlier / name)
-                    self._move(self.folder / "previous" / run_id / name, self.folder / name)
-            write_json(self.folder / _OWNER, {"site": self._site, "run_id": run_id})
+                if earlier:
+                    _move(self.folder, previous / earlier)
+                write_json(self.folder / _OWNER, {"site": self._site, "run_id": run_id})
+            _move(previous / run_id, self.folder)
         self._run_id = run_id
 
-    @staticmethod
-    def _move(source: Path, target: Path) -> None:
-        if source.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(source, target)
+    def has_model(self, run_id: str) -> bool:
+        return self.check() == run_id and (self.folder / POSTERIOR).exists()
 
     def dual(self, version: str) -> Natural | None:
         """The site's copy of its dual, if it is whole and is the one that the server means."""
@@ -84,6 +80,16 @@ class State:
         about = {"noise_variance": noise_variance}
         write_tensors(folder / f"{round_}.safetensors", weights.packed(), about)
         stored = sorted(int(f.stem) for f in folder.glob("*.safetensors") if f.stem.isdecimal())
-        kept = {round_, *[number for number in stored if number <= committed][-_KEPT_ROUNDS:]}
-        for number in set(stored) - kept:
-            (folder / f"{number}.safetensors").unlink(missing_ok=True)
+        kept = [number for number in stored if number <= committed][-_KEPT_ROUNDS:]
+        # Later rounds stay: a job that outran its timeout may finish after those that followed it.
+        for number in stored:
+            if number < round_ and number not in kept:
+                (folder / f"{number}.safetensors").unlink(missing_ok=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Move one run's files from one folder to another."""
+    for name in (*SITE_FILES, _ROUNDS):
+        if (source / name).exists():
+            target.mkdir(parents=True, exist_ok=True)
+            (source / name).replace(target / name)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +27,7 @@ from bayesfed.tasks.schema import Schema
 log = logging.getLogger("bayesfed")
 
 _KEPT = 2
+_MANIFEST = re.compile(r"round-([0-9]{6}|[1-9][0-9]{6})\.json")
 _FileName = Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
 
 
@@ -55,8 +57,13 @@ class Checkpoint:
 
     def rounds(self) -> list[int]:
         """The rounds that have a manifest, oldest first."""
-        numbers = (path.stem.removeprefix("round-") for path in self.folder.glob("round-*.json"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        names = (_MANIFEST.fullmatch(path.name) for path in self.folder.glob("round-*.json"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def forget_opening(self) -> None:
+        """Drop an opening that no round followed, so that a resume cannot mistake it for ours."""
+        with writing(self.folder):
+            self._manifest(0).unlink(missing_ok=True)
 
     def shelf(self, budget_mib: int, saved: Saved | None = None) -> Shelf:
         stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
@@ -74,7 +81,7 @@ class Checkpoint:
                 self._manifest(old).unlink()
             needed = set().union(*self._files.values())
             for path in self._data.iterdir():
-                if path.name not in needed:
+                if path.name not in needed and not path.is_dir():
                     path.unlink()
 
     def latest(self) -> Saved | None:
@@ -105,6 +112,8 @@ class Checkpoint:
             saved = Saved.model_validate(document["state"])
         except (KeyError, ValidationError):
             raise UserError(f"{path} is not a bayesfed checkpoint") from None
+        if saved.ledger.round != number:
+            raise UserError(f"{path} is damaged: it holds round {saved.ledger.round}")
         for file, checksum in saved.files.values() if verify else ():
             if read_tensors(self._data / file)[1]["checksum"] != checksum:
                 raise UserError(f"{self._data / file} is not the file that {path.name} names")

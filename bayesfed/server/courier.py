@@ -56,6 +56,8 @@ class Courier:
         self._ours = grid if isinstance(grid, BaseGrid) else None
         self._simulation = simulation
         self.bytes_sent = self.bytes_received = 0
+        self.missed: set[str] = set()
+        """The sites that some exchange has gone on without."""
 
     def quorum(self, asked: int) -> int:
         return min(asked, self._settings.min_sites or math.ceil(asked / 2))
@@ -94,6 +96,7 @@ class Courier:
         if errand.mistakes == len(everyone):
             raise UserError(f"site {min(absent)!r}: {absent[min(absent)]}")
         self.require(title, len(everyone), absent)
+        self.missed.update(absent)
         return absent
 
     def require(self, title: str, asked: int, absent: Mapping[str, str]) -> None:
@@ -114,12 +117,15 @@ class Courier:
             for reply in self._pull([*errand.flying, *directory.greetings]):
                 if reply.metadata.reply_to_message_id in errand.flying:
                     self._receive(errand, reply)
+                    if self._ours and self._ours.window < math.inf:  # The rest were only queueing.
+                        deadline = time.monotonic() + settings.round_timeout
                 else:
                     self._greeted(errand, reply)
                 del reply  # A large reply must not outlive its use.
             now = time.monotonic()
             if now > deadline or self._settled(errand):
-                hopeless = self._simulation and not (errand.waiting or errand.flying)
+                awaited = errand.flying or errand.waiting.keys() - directory.refused.keys()
+                hopeless = self._simulation and not awaited
                 if len(errand.answered) >= need or hopeless or now > give_up:
                     return
                 if give_up == math.inf:
@@ -170,7 +176,10 @@ class Courier:
                 errand.waiting[site] = None
             else:
                 errand.failed[site] = plain_text(reply.error.reason or "it failed")
-                errand.mistakes += reply.error.code == USER_MISTAKE and self._simulation
+                if reply.error.code == USER_MISTAKE and self._simulation:
+                    errand.mistakes += 1
+                elif reply.error.code == USER_MISTAKE and self._ours:
+                    self.directory.lose(node)  # Greeted again, a site that cannot work is refused.
             return
         self.bytes_received += flower.payload_bytes(reply.content)
         try:
@@ -180,7 +189,7 @@ class Courier:
             else:
                 errand.waiting[site] = None
         except MalformedError as error:
-            errand.failed[site] = f"its reply was dropped: {error}"
+            errand.failed[site] = plain_text(f"its reply was dropped: {error}")
 
     def _greeted(self, errand: Errand, reply: Message) -> None:
         """A site that has come back as a new node is asked again, whatever became of the old."""

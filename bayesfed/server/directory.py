@@ -32,10 +32,17 @@ class Directory:
         self.refused: dict[str, str] = {}
         self.greetings: dict[str, int] = {}
         self._greeted: set[int] = set()
+        self._outdated: set[str] = set()
         self._began, self._left = time.monotonic(), dict[str, float]()
-        self.announce(plan)
+        self.plan, self.plan_record = plan, document(plan)
+        for site in roll.saved.ledger.sites if roll.saved else ():
+            if why := roll.barred(site):
+                self.refused[site] = why
 
     def announce(self, plan: Plan) -> None:
+        """A site that was greeted before the schema was agreed has yet to try its data on it."""
+        if self.plan.data is None:
+            self._outdated = set(self.greetings)
         self.plan, self.plan_record = plan, document(plan)
 
     def look(self) -> None:
@@ -44,6 +51,11 @@ class Directory:
         if gone := self._greeted - present:
             for node in gone:
                 self.lose(node)
+        for node in present - self._greeted if self._ours else ():
+            name = self._ours and self._ours.site_name(node)
+            if name and (why := self._roll.barred(name)):  # The plan is not for its eyes.
+                self._greeted.add(node)
+                self.refuse(name, node, why)
         if new := sorted(present - self._greeted):
             content = RecordDict({"plan": self.plan_record})
             ids = self._grid.push_messages([flower.instruction(content, n, HELLO) for n in new])
@@ -63,7 +75,8 @@ class Directory:
     def hear(self, reply: Message) -> None:
         """Take in the reply to a greeting."""
         node = self.greetings.pop(reply.metadata.reply_to_message_id)
-        if reply.has_error() and reply.error.code in flower.LOST:
+        outdated = reply.metadata.reply_to_message_id in self._outdated
+        if outdated or (reply.has_error() and reply.error.code in flower.LOST):
             self.lose(node)
             return
         vouched = self._ours.site_name(node) if self._ours else None
@@ -94,10 +107,15 @@ class Directory:
         self.refused.pop(name, None)
 
     def refuse(self, site: str, node: int | None, reason: str) -> None:
-        text = f"site {site!r} cannot take part: {reason}"
         if self.strict:
-            raise UserError(text)
-        log.warning("%s", text)
-        self.refused[site] = reason
+            raise UserError(f"site {site!r} cannot take part: {reason}")
+        self.send_away(site, node, reason)
+
+    def send_away(self, site: str, node: int | None, reason: str) -> None:
+        reason = plain_text(reason)
+        log.warning("site %r cannot take part: %s", site, reason)
+        if site not in self.nodes:  # Else another node has borrowed the name of one that is here.
+            self.refused[site] = reason
+            self._roll.newcomers.pop(site, None)
         if self._ours and node is not None:
             self._ours.dismiss(node, reason)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from bayesfed.client.workbench import Workbench
-from bayesfed.errors import UserError
+from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import metrics
 from bayesfed.evaluation.predictive import Readout, Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance
@@ -19,6 +21,7 @@ from bayesfed.server.courier import Courier
 from bayesfed.server.folder import RunFolder, resolved_settings
 from bayesfed.strategies.ledger import Task
 from bayesfed.strategies.registry import METHODS
+from bayesfed.strategies.screen import overbearing
 from bayesfed.strategies.shelf import Shelf
 from bayesfed.tasks.network import Network, choose_device
 from bayesfed.tasks.rows import Rows
@@ -87,6 +90,9 @@ class Federation:
         absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
         courier.require(title, len(asked), absent)
         line = method.fold()
+        gaussian = method.weights.gaussian
+        if not (gaussian.mean.sum() + gaussian.marginal_variance.sum()).isfinite():
+            raise RunError(f"{title} gave a posterior that is not finite, so it was not kept")
         self._remark(title, absent, line.get("retries", {}))
         line |= {"absent": absent} if absent else {}
         line |= {"bytes_sent": courier.bytes_sent, "bytes_received": courier.bytes_received}
@@ -97,6 +103,14 @@ class Federation:
         self.commit()
         self.folder.append_metrics(line)
         return line
+
+    def believed(self, curves: Mapping[str, metrics.Tally]) -> list[metrics.Tally]:
+        """The sites' losses over some candidates, but for any that would choose alone."""
+        rows = {site: member.rows for site, member in self.ledger.sites.items()}
+        dropped = overbearing(curves, rows, self.settings.max_influence)
+        for site in dropped:
+            log.warning("site %r has no say in the logit scale: its losses dwarf its peers'", site)
+        return [curve for site, curve in curves.items() if site not in dropped]
 
     def _remark(self, title: str, absent: dict[str, str], retries: dict[str, int]) -> None:
         for site, why in absent.items():
@@ -112,4 +126,4 @@ class Federation:
             return {}
         rows = test.take(torch.arange(min(len(test), self.settings.eval_rows)))
         figures = metrics.figures(glance(self.sampler(CURVE_SAMPLES), self.readout, rows))
-        return {name: value for name, value in figures.items() if name != "rows"}
+        return {n: value for n, value in figures.items() if n != "rows" and math.isfinite(value)}

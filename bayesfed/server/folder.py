@@ -39,6 +39,14 @@ class RunFolder:
                 " --resume, or choose another --out"
             )
 
+    def check(self, given: Mapping[str, Scalar], resume: bool) -> None:
+        """Refuse what can be refused before the folder is made or locked."""
+        if not resume:
+            parse(given)
+            self.refuse_if_taken()
+        elif not (given or self.checkpoint.folder.exists()):
+            raise UserError(f"{self.path} holds no run to resume")
+
     def take_up(
         self, given: Mapping[str, Scalar], resume: bool
     ) -> tuple[dict[str, Scalar], Saved | None]:
@@ -46,6 +54,7 @@ class RunFolder:
         note = self.checkpoint.folder / _GIVEN
         if not resume:
             self.refuse_if_taken()
+            self.checkpoint.forget_opening()
         elif saved := self.checkpoint.latest():
             _reconcile(saved, given)
             self._trim_metrics(saved)
@@ -56,6 +65,7 @@ class RunFolder:
             given = {**read_json(note)["given"], **given}
         elif not given:
             raise UserError(f"{self.path} holds no run to resume")
+        parse(given)
         write_json(note, {"given": dict(given)})
         return dict(given), None
 
@@ -95,6 +105,8 @@ def _reconcile(saved: Saved, given: Mapping[str, Scalar]) -> None:
     stored, asked = parse(saved.given), parse({**saved.given, **given})
     before, resolved, after = stored.keyed(), resolved_settings(saved).keyed(), asked.keyed()
     changed = [key for key in given if after[key] not in (before[key], resolved[key])]
+    # A server fills in data.sites as it starts, and the horizon is stored.
+    changed = [k for k in changed if not (k in ("data.sites", "rounds") and after[k] == "auto")]
     for key in changed:
         free = KEYS[key].owner == "process" or key in ("rounds", "data.path")
         if not free and not key.startswith(CLOSING_KEYS):

@@ -89,6 +89,8 @@ class LocalGrid(BaseGrid):
             with pipe:
                 for message in iter(self._jobs.get, None):
                     asked = message.metadata
+                    if asked.message_id not in self._wanted:
+                        continue
                     _send(pipe, message)
                     del message
                     self._done.put(flower.reply(asked, _receive(pipe)[1]))
@@ -105,8 +107,8 @@ class LocalGrid(BaseGrid):
         ids = []
         for message in messages:
             ids.append(flower.stamp(message))
+            self._wanted.add(ids[-1])
             self._jobs.put(message)
-        self._wanted.update(ids)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
@@ -128,7 +130,9 @@ class LocalGrid(BaseGrid):
                 reply = self._done.get(timeout=timeout)
             else:
                 message = self._jobs.get(timeout=timeout)
-                reply = message and self._host.answer(message)
+                if message is None or message.metadata.message_id not in self._wanted:
+                    return
+                reply = self._host.answer(message)
         except queue.Empty:
             return
         if reply is None:

@@ -60,7 +60,9 @@ def withdraw(run: Path, site: str, out: Path) -> str:
 def _account(federation: Federation, site: str, out: Path) -> str:
     settings, regression = federation.settings, federation.method.task.regression
     if regression and settings.family == "full":
-        how = "exact once the run has converged, since the model is conjugate"
+        how = "exact if the run has converged, since the model is conjugate"
+        if (moved := federation.saved.line.get("dual_residual")) is not None:
+            how += f" (its last round moved the mean by {moved:.1g})"
     else:
         how = "approximate, since the model is not conjugate: further rounds reduce what is left"
     remains = ["the agreed columns and classes, with their counts", "the derived settings"]

@@ -24,6 +24,7 @@ from bayesfed.strategies.shelf import Item, Shelf
 from bayesfed.wire.checks import document, read_document, read_weights, shapes_of
 from bayesfed.wire.jobs import Job, Outcome
 from bayesfed.wire.records import MalformedError, decode, encode
+from bayesfed.wire.tallies import vet
 
 log = logging.getLogger("bayesfed")
 
@@ -141,11 +142,13 @@ class Method:
         outcome = read_document(content, "outcome", Outcome)
         if outcome.round != self.round.number:
             raise MalformedError(f"it answers round {outcome.round}, not {self.round.number}")
+        rows = self.ledger.sites[site].rows
+        vet(outcome, rows, self.settings, self.task.regression)
         if self.shares_weights:
             start = self.round.start
             local = read_weights(content, self.task.layout, self._expected, start.buffers)
-            bearing = Bearing.of(local.gaussian, start.gaussian.mean, self.job(site).ess)
-            self.round.bearings[site] = bearing
+            ess, residual = self.job(site).ess, outcome.squared_residual or 0.0
+            self.round.bearings[site] = Bearing.of(local, start, rows, ess, residual)
             self.shelf[f"reply/{site}"] = self.kept(local.gaussian)
             if local.buffers:
                 self.shelf[f"buffers/{site}"] = local.buffers
@@ -162,9 +165,8 @@ class Method:
     def screen(self) -> dict[str, str]:
         """Drop the replies that would have too much influence, and say why."""
         self.round.record = ArrayRecord()
-        full = self.tuning.family == "full"
-        start = self.round.start.gaussian
-        dropped = screen(self.round.bearings, self.settings.max_influence, start, full)
+        limit = self.settings.max_influence
+        dropped = screen(self.round.bearings, limit, self.round.start, self.tuning)
         for site in dropped:
             del self.round.outcomes[site]
         return dropped
