@@ -26,6 +26,7 @@ log = logging.getLogger("bayesfed")
 GRACE_SECONDS = 30.0
 """How long a round that has its quorum still waits for a site that is not connected."""
 _TICK_SECONDS = 0.1
+_SUPERLINK_TICK_SECONDS = 0.5  # Each look costs two HTTP requests, and a reply takes seconds.
 _MOST_LOSSES = 20
 
 
@@ -212,4 +213,4 @@ class Courier:
         if self._ours:
             self._ours.wait(_TICK_SECONDS)
         else:
-            time.sleep(_TICK_SECONDS)
+            time.sleep(_TICK_SECONDS if self._simulation else _SUPERLINK_TICK_SECONDS)

@@ -103,6 +103,11 @@ class Directory:
             self.refuse(name, node, str(error))
             return
         if node in self._greeted:
+            if name in self.nodes and self._ours is None:
+                log.warning(
+                    "site %r has moved from node %d to %d: it restarted, or both have that name",
+                    *(name, self.nodes[name], node),
+                )
             self.nodes[name] = node
         self.refused.pop(name, None)
 
