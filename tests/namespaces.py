@@ -32,12 +32,12 @@ _HOLD = ["sh", "-c", "ip link set lo up && echo ready && exec cat"]
 """Keeps namespaces alive until its input closes, which it does even if pytest is killed."""
 
 
-def wait_until(condition, seconds=300, describe=lambda: ""):
+def wait_until(condition, seconds=300, describe=lambda: "", pause=0.2):
     """Return the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"nothing after {seconds} s\n{describe()}"
-        time.sleep(0.2)
+        time.sleep(pause)
     return value
 
 
