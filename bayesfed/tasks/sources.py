@@ -18,7 +18,7 @@ import torch
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.seeds import derive, generator, seeded
 from bayesfed.settings import Settings
-from bayesfed.tasks import public, tables
+from bayesfed.tasks import hub, public, tables
 from bayesfed.tasks.datasets import TrainAndTest, train_and_test
 from bayesfed.tasks.factories import resolve
 from bayesfed.tasks.partitions import assign, matching_draw, numbered_sites, partition
@@ -185,6 +185,11 @@ def open_source(settings: Settings) -> Source:
     if name == "fashion-mnist":
         train, test = public.fashion_mnist(settings.data_path)
         return Partitioned(settings, ArraySamples.of(*train), ArraySamples.of(*test))
+    if name.startswith("hf:"):
+        train, held_out = hub.load(settings)
+        return Partitioned(
+            settings, *train_and_test((train, held_out) if held_out else train, settings)
+        )
     return _from_factory(settings, resolve("data.source", name))
 
 

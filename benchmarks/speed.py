@@ -1,0 +1,181 @@
+"""What a round costs, against its baselines in the same run.
+
+    python -m benchmarks.speed [whole|empty|large|sites|half ...]
+
+`whole` is a run against FedAvg, `empty` a round with next to no work over gRPC, `large` a round of
+25 million weights over gRPC, `sites` the growth from 100 to 1,000 sites, and `half` what the
+16-bit encoding costs in accuracy. The optimiser's step alone is in benchmarks/step.py.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+import torch
+from torch import nn
+
+import bayesfed
+from benchmarks import harness
+
+BARE = {"eval-every": 0, "personalize": "none", "samples": 2, "logit-scale": 1}
+TINY = BARE | {"local-epochs": 1, "family": "diagonal", "data.validation-fraction": 0}
+LARGE_WEIGHTS = 25_000_000
+CHUNK = 2**20
+
+
+class DoneError(Exception):
+    """Ends a run before its closing, which is evaluation."""
+
+
+def rounds_of(keys: dict[str, Any], engine: str = "local") -> list[dict[str, Any]]:
+    """Each round's metrics, with this process's peak memory so far."""
+    lines = []
+
+    def watch(line: Any, rounds: int) -> None:
+        lines.append({**line, "peak": peak_bytes()})
+        if line["round"] == rounds:
+            raise DoneError
+
+    harness.RESULTS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=harness.RESULTS) as out:
+        try:
+            bayesfed.run(keys, out, engine=engine, on_round=watch)
+        except DoneError:
+            return lines
+    raise AssertionError("the run ended early")
+
+
+def peak_bytes() -> int:
+    """Of this process alone; on Linux, getrusage would count the one that started it too."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+
+
+def apart(work: Callable[[], Any]) -> Any:
+    """Do `work` in a new process, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work).result()
+
+
+def typical(lines: list[dict[str, Any]]) -> float:
+    """The median seconds of a round. The first two include start-up and carry less."""
+    return statistics.median(line["seconds"] for line in lines[2:])
+
+
+def whole(given: Any) -> Iterator[tuple[str, str]]:
+    keys = harness.case("skew10", given.splits) | BARE | {"rounds": 5 if given.quick else 50}
+    totals: dict[str, list[float]] = {"bayes-admm": [], "fedavg": []}
+    for _ in range(1 if given.quick else 3):
+        for method, seconds in totals.items():
+            lines = apart(partial(rounds_of, keys | {"method": method}))
+            seconds.append(sum(line["seconds"] for line in lines))
+    ours, theirs = map(statistics.median, totals.values())
+    yield "skew10, `bayes-admm` / `fedavg`", f"{ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}"
+
+
+def empty(given: Any) -> Iterator[tuple[str, str]]:
+    keys = TINY | {"data.sites": 10, "data.rows": 40, "model.kind": "linear", "rounds": 100}
+    yield "one tiny step at 10 sites over gRPC", f"{1000 * typical(rounds_of(keys, 'grpc')):.0f} ms"
+
+
+def ballast(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """Nearly all of its weights are idle, so that a round is little but overhead."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, outputs))
+    for index in range(25):
+        model.register_parameter(f"idle{index}", nn.Parameter(torch.randn(LARGE_WEIGHTS // 25)))
+    return model
+
+
+def echo_server(ports: Any) -> None:
+    def echo(chunks: Iterator[bytes], _context: Any) -> Iterator[bytes]:
+        yield from list(chunks)
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    methods = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", methods)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    ports.put(port)
+    server.wait_for_termination()
+
+
+def bare_seconds(size: int) -> float:
+    """Send `size` bytes to each of two processes and get them back, with nothing but gRPC."""
+    context, block = multiprocessing.get_context("spawn"), bytes(CHUNK)
+    ports = context.Queue()
+    peers = [context.Process(target=echo_server, args=(ports,), daemon=True) for _ in range(2)]
+    for peer in peers:
+        peer.start()
+    direct = [("grpc.enable_http_proxy", 0)]
+    channels = [grpc.insecure_channel(f"127.0.0.1:{ports.get()}", direct) for _ in peers]
+
+    def trip(channel: grpc.Channel) -> int:
+        return len(list(channel.stream_stream("/Bare/Echo")(iter([block] * (size // CHUNK)))))
+
+    seconds = []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(5):
+            began = time.monotonic()
+            list(pool.map(trip, channels))
+            seconds.append(time.monotonic() - began)
+    for peer in peers:
+        peer.kill()
+    return statistics.median(seconds)
+
+
+def large(given: Any) -> Iterator[tuple[str, str]]:
+    keys = TINY | {"data.sites": 2, "data.rows": 8, "rounds": 5}
+    idle = apart(partial(rounds_of, keys | {"model.kind": "linear"}, "grpc"))[-1]["peak"]
+    posterior = 8 * LARGE_WEIGHTS
+    bare = bare_seconds(posterior)
+    for method in ("fedivon", "bayes-admm"):
+        own = {"method": method, "model.kind": f"{__file__}:ballast"}
+        lines = apart(partial(rounds_of, keys | own, "grpc"))
+        seconds, held = typical(lines), (lines[-1]["peak"] - idle) / posterior
+        name = f"`{method}`, 25 million weights, 2 sites"
+        yield f"{name}: round / bare gRPC", f"{seconds:.2f} s / {bare:.2f} s = {seconds / bare:.1f}"
+        yield f"{name}: server's peak above idle", f"{held:.1f} posteriors"
+
+
+def sites(given: Any) -> Iterator[tuple[str, str]]:
+    found = []
+    for count in (100, 1000):
+        keys = BARE | {"data.source": "fashion-mnist", "data.sites": count, "data.rows": 60 * count}
+        lines = apart(partial(rounds_of, keys | {"model.hidden": "64", "rounds": 5}))
+        found.append((typical(lines), lines[-1]["peak"] / 2**20))
+    (few, small), (many, big) = found
+    yield "1,000 / 100 sites: a round", f"{many:.1f} s / {few:.2f} s = {many / few:.1f}"
+    yield "1,000 / 100 sites: server's peak", f"{big:.0f} MiB / {small:.0f} MiB = {big / small:.2f}"
+
+
+def half(given: Any) -> Iterator[tuple[str, str]]:
+    for encoding in ("exact", "half"):
+        keys = {"encoding": encoding, "personalize": "none"} | (
+            {"rounds": 5} if given.quick else {}
+        )
+        run = harness.run(harness.case("skew10", given.splits) | keys)
+        figures, sent = run.summary["global"], run.metrics[-1]["bytes_sent"] / 1e6
+        text = f"{figures['accuracy']:.2%}, NLL {figures['nll']:.4f}, {sent:.1f} MB sent a round"
+        yield f"skew10, `encoding={encoding}`", text
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (whole, empty, large, sites, half)}
+    parser = harness.options(__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    given = parser.parse_args()
+    harness.print_table(("Measure", "Result"), (r for p in given.parts for r in parts[p](given)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Users' own models, data and losses."""
+
+import numpy as np
+import pytest
+import torch
+
+import bayesfed
+from tests.support import QUICK, posterior
+
+OWN = "tests/runs/own.py"
+TOKENS = QUICK | {"data.source": f"{OWN}:tokens", "model.kind": f"{OWN}:Bag", "rounds": 8}
+
+
+def test_dict_batches_reach_the_model_as_keywords(tmp_path):
+    run = bayesfed.run(TOKENS, tmp_path)
+    assert run.summary["global"]["accuracy"] > 0.9
+    batch = {"input_ids": [[5, 1, 7, 7, 3], [0, 4, 4, 9, 2]], "mask": np.ones((2, 5))}
+    assert bayesfed.load(run, factory=f"{OWN}:Bag").predict(batch).prediction.tolist() == [1, 0]
+
+
+def test_a_loss_of_ones_own_is_what_trains(tmp_path):
+    run = bayesfed.run(TOKENS | {"model.loss": f"{OWN}:contrary_loss"}, tmp_path)
+    assert run.summary["global"]["accuracy"] < 0.1
+
+
+@pytest.mark.parametrize("family", ["diagonal", "auto"])
+def test_only_a_trainable_head_travels(family, tmp_path):
+    keys = {"data.source": f"{OWN}:three_digits", "model.kind": f"{OWN}:head", "family": family}
+    run = bayesfed.run(QUICK | keys, tmp_path)
+    assert run.summary["family"] == ("full" if family == "auto" else family)
+    assert {name.partition(".")[0] for name in posterior(run)} <= {"2", "covariance"}
+    frozen_bytes = 4 * (64 * 300 + 300 * 12)
+    assert run.metrics[-1]["bytes_received"] / 3 < frozen_bytes / 5
+
+
+def test_load_imports_no_factory_unasked_and_checks_the_one_named(tmp_path):
+    keys = {"data.source": f"{OWN}:three_digits", "model.kind": f"{OWN}:head", "rounds": 1}
+    run = bayesfed.run(QUICK | keys, tmp_path)
+    assert b"own.py" not in (run.path / "posterior.safetensors").read_bytes()
+    with pytest.raises(bayesfed.UserError, match="--factory"):
+        bayesfed.load(run)
+    with pytest.raises(bayesfed.UserError, match="frozen weights"):
+        bayesfed.load(run, factory=f"{OWN}:head_on_another_body")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model.kind": f"{OWN}:wrong_outputs"}, "the task needs 10 a row"),
+        ({"model.kind": f"{OWN}:absent"}, "has no function 'absent'"),
+        ({"model.kind": "nowhere.py:f"}, "cannot import"),
+        ({"model.kind": "transformer"}, "is not built in"),
+        ({"data.source": f"{OWN}:awkward"}, "failed: TypeError"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_the_folder_free(keys, message, tmp_path):
+    with pytest.raises(bayesfed.UserError, match=message):
+        bayesfed.run(QUICK | keys, tmp_path)
+    assert bayesfed.run(QUICK | {"rounds": 1}, tmp_path).summary["rounds"] == 1
+
+
+@pytest.mark.parametrize("kind", ["linear", "cnn", "resnet20"])
+def test_built_in_models_train(kind, tmp_path):
+    run = bayesfed.run(
+        QUICK | {"model.kind": kind, "family": "diagonal", "data.rows": 90}, tmp_path
+    )
+    assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+
+
+def test_bfloat16_training_keeps_a_float32_posterior(tmp_path):
+    run = bayesfed.run(QUICK | {"autocast": True}, tmp_path)
+    assert {tensor.dtype for tensor in posterior(run).values()} == {torch.float32}
+    assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("method", ["bayes-admm", "fedivon", "fedprox", "pfedbayes"])
+def test_a_gpu_trains_a_model_that_a_cpu_opens(method, tmp_path):
+    keys = {"method": method, "model.kind": f"{OWN}:awkward", "personalize": "auto"}
+    run = bayesfed.run(QUICK | keys | {"device": "cuda"}, tmp_path)
+    assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+    model = bayesfed.load(run, "site-000", factory=f"{OWN}:awkward")
+    assert np.allclose(model.predict(np.ones((2, 8, 8))).probabilities.sum(1), 1)
