@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bayesfed import __version__
-from bayesfed.cli import certs, compare, init, models, report, simulate, training
+from bayesfed.cli import certs, compare, init, models, personalize, report, simulate, training
 from bayesfed.errors import BayesfedError, UserError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(simulate.simulate)
 app.command()(training.server)
 app.command()(training.client)
 app.command()(models.predict)
+app.command()(personalize.personalize)
 app.command()(report.report)
 app.command()(compare.compare)
 app.command()(models.export)

@@ -37,14 +37,17 @@ def blend(shared: Candidate, alone: Candidate, settings: Settings, strength: flo
     metric = settings.projection_metric
     gaussian = project(first.gaussian, second.gaussian, metric, strength=strength)
     buffers = {key: _between(b, second.buffers[key], local) for key, b in first.buffers.items()}
-    near, far = shared.readout, alone.readout
-    offsets = zip_longest(near.logit_offset, far.logit_offset, fillvalue=0.0)
-    readout = Readout(
-        logit_scale=near.logit_scale ** (1 - local) * far.logit_scale**local,
-        logit_offset=[(1 - local) * one + local * other for one, other in offsets],
-        noise_variance=near.noise_variance ** (1 - local) * far.noise_variance**local,
-    )
+    readout = readout_between(shared.readout, alone.readout, local)
     return Candidate(name, Weights(gaussian, buffers), readout, strength)
+
+
+def readout_between(near: Readout, far: Readout, share: float) -> Readout:
+    offsets = zip_longest(near.logit_offset, far.logit_offset, fillvalue=0.0)
+    return Readout(
+        logit_scale=near.logit_scale * (far.logit_scale / near.logit_scale) ** share,
+        logit_offset=[(1 - share) * one + share * other for one, other in offsets],
+        noise_variance=near.noise_variance * (far.noise_variance / near.noise_variance) ** share,
+    )
 
 
 def _between(first: Tensor, second: Tensor, share: float) -> Tensor:
