@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from torch import Tensor
 from bayesfed.storage import read_tensors, sync, write_tensors, writing
 
 Item = Mapping[str, Tensor]
+
+_SYNCS_AT_ONCE = 16
+"""A file system serves syncs that wait together with one flush of its journal."""
 
 
 class Stored(NamedTuple):
@@ -69,8 +73,8 @@ class Shelf:
             self._write(key, self._held[key])
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            for file in self._unsettled:
-                sync(self._folder / file)
+            with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+                list(pool.map(sync, [self._folder / file for file in self._unsettled]))
             sync(self._folder)
         self._unsettled.clear()
         return dict(self._stored)
