@@ -20,6 +20,9 @@ import bayesfed
 Keys = dict[str, Any]
 
 RESULTS = Path(os.environ.get("BAYESFED_RESULTS", Path(__file__).parent / "results"))
+WORKERS: Keys = {"workers": os.environ.get("BAYESFED_WORKERS", "auto")}
+
+logging.getLogger("bayesfed").setLevel(logging.ERROR)
 
 _FASHION = {"data.source": "fashion-mnist"}
 _SKEW = {**_FASHION, "data.split": "dirichlet:0.5", "data.size-skew": 1}
@@ -54,17 +57,18 @@ def heart(source: Path) -> Keys:
     return prepare(source, RESULTS / "heart")
 
 
+def folder_for(identity: object) -> Path:
+    return RESULTS / hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def run(keys: Mapping[str, Any], engine: str = "local", keep: bool = False) -> "bayesfed.Run":
     """The finished run with these keys. Its checkpoint and site models stay only with `keep`."""
     from bayesfed.evaluation.saved import read_metrics
 
-    logging.getLogger("bayesfed").setLevel(logging.ERROR)
-    name = hashlib.sha256(json.dumps([keys, engine, keep], sort_keys=True).encode()).hexdigest()
-    out = RESULTS / name[:16]
+    out = folder_for([keys, engine, keep])
     if (out / "summary.json").exists() and not (out / "checkpoint").exists():
         return bayesfed.Run(out, json.loads((out / "summary.json").read_text()), read_metrics(out))
-    workers = {"workers": os.environ.get("BAYESFED_WORKERS", "auto")}
-    finished = bayesfed.run({**workers, **keys}, out, engine=engine, resume=True)
+    finished = bayesfed.run({**WORKERS, **keys}, out, engine=engine, resume=True)
     for bulky in () if keep else ("checkpoint", "sites"):
         shutil.rmtree(out / bulky)
     return finished

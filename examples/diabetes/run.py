@@ -42,9 +42,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run = bayesfed.run(prepare(Path(folder)), out=out)
     figures = run.summary["global"]
-    print(
-        f"RMSE {figures['rmse']:.1f}; 90% intervals cover {figures['coverage']:.0%} of held-out rows"
-    )
+    print(f"RMSE {figures['rmse']:.1f}; 90% intervals cover {figures['coverage']:.0%} of test rows")
     print(bayesfed.load(run).predict(patients().head()).to_frame().round(1))
 
 
