@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import bayesfed
-from bayesfed.cli import main
 from bayesfed.tasks.public import digits
 from tests.support import (
     BAYESFED,
@@ -27,21 +26,6 @@ from tests.support import (
 )
 
 TWO = QUICK | {"data.sites": 2}
-
-
-@pytest.fixture
-def call(monkeypatch, capsys):
-    """The command line in this process: its exit code, output and errors."""
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["bayesfed", *map(str, words)])
-        before = signal.getsignal(signal.SIGTERM)
-        with pytest.raises(SystemExit) as end:
-            main()
-        signal.signal(signal.SIGTERM, before)
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_no_torch():
