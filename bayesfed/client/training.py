@@ -26,6 +26,8 @@ from bayesfed.wire.jobs import Job
 FLOOR = 0.1
 """The least precision of a local posterior, as a share of the prior's."""
 _RETRIES = 4
+_BLOW_UP = 30
+"""How many times its first loss a job must reach to count as diverged."""
 _RETRY_CLIP = 0.1
 _LBFGS_STEPS = 200
 
@@ -100,7 +102,13 @@ class Trainer:
         with seeded(derive(job.seed, "modules"), network.device), torch.enable_grad():
             batches = rows.shuffled_batches(job.batch_size, job.epochs, order, network.move)
             losses = [step(inputs, targets).detach() for inputs, targets in batches]
-        return float(torch.stack(losses).mean())
+            mean, wild = float(torch.stack(losses).mean()), _BLOW_UP * (abs(float(losses[0])) + 1)
+            if mean > wild:  # Divergence can stay finite. Hard rows would leave the first batch be.
+                again = generator(job.seed, "batches")
+                first = next(iter(rows.shuffled_batches(job.batch_size, 1, again, network.move)))
+                if not self.loss(*first, job) < wild:
+                    return math.inf
+        return mean
 
     def loss(self, inputs: Inputs, targets: Tensor, job: Job) -> Tensor:
         with self._autocast():

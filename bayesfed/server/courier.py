@@ -69,7 +69,8 @@ class Courier:
         while True:
             directory.look()
             for reply in self._pull(directory.greetings):
-                directory.hear(reply)
+                if reply.metadata.reply_to_message_id in directory.greetings:
+                    directory.hear(reply)
             patience = (
                 max(seconds, self._settings.round_timeout) if directory.greetings else seconds
             )
@@ -120,7 +121,7 @@ class Courier:
                     self._receive(errand, reply)
                     if self._ours and self._ours.window < math.inf:  # The rest were only queueing.
                         deadline = time.monotonic() + settings.round_timeout
-                else:
+                elif reply.metadata.reply_to_message_id in directory.greetings:
                     self._greeted(errand, reply)
                 del reply  # A large reply must not outlive its use.
             now = time.monotonic()

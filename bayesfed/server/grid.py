@@ -60,7 +60,7 @@ class BaseGrid(Grid):
         """Refuse replies larger than `max_bytes`, where the transport can do so unread."""
 
     def dismiss(self, node_id: int, reason: str) -> None:
-        """Refuse a site for good and tell it why, where the transport can."""
+        """Send a node away and tell it why, where the transport can. Its site may come again."""
 
     def finish(self, error: str | None = None) -> None:
         """Tell the sites that the run is over or, given `error`, that it stopped for good."""

@@ -60,7 +60,6 @@ class GrpcGrid(BaseGrid):
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
         self._names: dict[int, str] = {}
-        self._dismissed: dict[str, str] = {}
         self._node_ids = itertools.count(_FIRST_NODE_ID)
         self._farewell: tuple[pb.Goodbye.Reason, str] | None = None
         self._closed = threading.Event()
@@ -125,13 +124,9 @@ class GrpcGrid(BaseGrid):
 
     def dismiss(self, node_id: int, reason: str) -> None:
         with self._lock:
-            if (name := self._names.get(node_id)) is None:
-                return
-            self._dismissed[name] = reason
-            for link in self._connected():
-                if link.name == name:
-                    link.goodbye(pb.Goodbye.REASON_REFUSED, reason)
-                    self._remove(link, f"the site was refused: {reason}")
+            if link := self._links.get(node_id):
+                link.goodbye(pb.Goodbye.REASON_REFUSED, reason)
+                self._remove(link, f"the site was refused: {reason}")
 
     def finish(self, error: str | None = None) -> None:
         """Say goodbye to the connected sites, and to any that dial in before `close`."""
@@ -220,8 +215,6 @@ class GrpcGrid(BaseGrid):
                 if self._closed.is_set() or link.ended.is_set():
                     link.cut()
                     return False
-                if (problem := self._dismissed.get(link.name)) is not None:
-                    break
                 holder = next((old for old in self._connected() if old.name == link.name), None)
                 if holder is None:
                     self._add(link)

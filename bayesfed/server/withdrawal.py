@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from contextlib import ExitStack
 from pathlib import Path
 
 from bayesfed.client.workbench import Workbench
@@ -22,7 +23,8 @@ def withdraw(run: Path, site: str, out: Path) -> str:
     if not any(source.checkpoint.rounds()):
         raise UserError(f"{run} holds no checkpoint of a run")
     target.refuse_if_taken()
-    with exclusive(run, "server"), exclusive(out, "server"):
+    with ExitStack() as locks:
+        locks.enter_context(exclusive(run, "server"))
         saved = source.checkpoint.latest()
         assert saved is not None
         settings, members = parse(saved.given), saved.ledger.sites
@@ -35,10 +37,10 @@ def withdraw(run: Path, site: str, out: Path) -> str:
             raise UserError(f"{run} has no site {site!r}; it has {sorted(members)[:12]}")
         if not any(member.answered for name, member in members.items() if name != site):
             raise UserError(f"{site!r} is the only site that has contributed: nothing would remain")
-        old, shelf = (
-            source.checkpoint.shelf(0, saved),
-            target.checkpoint.shelf(settings.memory_budget),
-        )
+        locks.enter_context(exclusive(out, "server"))
+        target.refuse_if_taken()
+        old = source.checkpoint.shelf(0, saved)
+        shelf = target.checkpoint.shelf(settings.memory_budget)
         for key in saved.files:
             shelf[key] = old[key]
         federation = Federation(target, saved, shelf, Workbench(saved.given))

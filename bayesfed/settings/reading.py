@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -78,6 +79,10 @@ def flatten(given: Mapping[str, Any], prefix: str = "") -> dict[str, Scalar]:
             raise UserError(f"unknown key {key!r}; the nearest is {_nearest(key)!r}")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if isinstance(value, int) and abs(value) >= 2**64:
+            raise UserError(f"{key}: the number is too large")
+        if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+            raise UserError(f"{key}={value!r}: it holds a NUL, or bytes that are not UTF-8")
         if not isinstance(value, Scalar):
             raise UserError(f'{key}={value!r}: give one value; write a list as text, like "a,b"')
         if isinstance(value, bool) and key not in _FLAGS:
@@ -112,7 +117,7 @@ def read_config(path: Path) -> dict[str, Scalar]:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
     if table.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
         raise UserError(f"{path} was written by a newer bayesfed; upgrade to read it")

@@ -67,7 +67,9 @@ def screen(
     """The sites to leave out of a round, each with the reason. A `limit` of 0 leaves out none."""
     if not limit or not bearings:
         return {}
-    peers, few = list(bearings.values()), len(bearings) < _FEWEST_PEERS
+    few, widest = len(bearings) < _FEWEST_PEERS, limit / tuning.prior_precision**0.5
+    # A reply far vaguer than the prior is no yardstick for another.
+    peers = [b for b in bearings.values() if b.deviation <= widest] or list(bearings.values())
 
     def usual(of: Callable[[Bearing], float]) -> float:
         """Two sites have no median, so the milder one stands in, under a squared limit."""
@@ -84,7 +86,7 @@ def screen(
     buffer_size = _rms(_finite(values) for _, values in _statistics(start))
     limit = limit**2 if few else limit
     # An exact solver reports a site's true curvature, which differs more than a running estimate.
-    surer, widest = (limit**2, limit / tuning.prior_precision**0.5) if full else (limit, 0.0)
+    surer, widest = limit**2 if full else limit, widest if full or few else 0.0
     ceiling = _MOST_EXACT_PRECISION if full else _MOST_PRECISION
 
     def reason(b: Bearing) -> str | None:

@@ -182,11 +182,15 @@ def test_a_site_still_working_when_the_server_exits_learns_that_the_run_is_over(
     assert site.result(PATIENCE) is None
 
 
-def test_a_dismissed_site_is_told_why_and_stays_out(rig):
+def test_a_dismissed_site_is_told_why_and_may_come_again(rig):
     grid = rig.grid()
     site = rig.site(grid.address, "a")
-    grid.dismiss(node_of(grid, "a"), "it is not on the roster")
+    first = node_of(grid, "a")
+    grid.dismiss(first, "its file is wrong")
     assert grid.get_node_ids() == []
-    for attempt in (site, rig.site(grid.address, "a")):
-        with pytest.raises(UserError, match="refused the site 'a': it is not on the roster"):
-            attempt.result(PATIENCE)
+    with pytest.raises(UserError, match="refused the site 'a': its file is wrong"):
+        site.result(PATIENCE)
+    rig.site(grid.address, "a")
+    second = node_of(grid, "a")
+    grid.dismiss(first, "a word for the old connection")
+    assert grid.get_node_ids() == [second]

@@ -1,0 +1,170 @@
+"""Sites that are slow, away, new or answering the wrong question."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+from flwr.app import Error
+
+import bayesfed
+from bayesfed.errors import RunError
+from bayesfed.server.checkpoint import Checkpoint
+from bayesfed.wire import flower
+from bayesfed.wire.plan import CLOSE
+from tests.support import (
+    QUICK,
+    assert_same_posterior,
+    linear_posterior,
+    pooled_regression,
+    regression_sites,
+)
+from tests.survival.rig import Deployment, deploy, losing, round_of, site_names
+from tests.wire.rig import PATIENCE
+
+NAMES = site_names(3)
+LAST = NAMES[-1]
+
+
+def absences(run):
+    return {line["round"]: line["absent"] for line in run.metrics if "absent" in line}
+
+
+@pytest.mark.parametrize("method", ["bayes-admm", "local"])
+def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path):
+    """The truth is a run in which the site never hears of round 2."""
+    keys, over = QUICK | {"method": method}, threading.Event()
+
+    def deaf(message, honest):
+        skipped = Error(flower.HANDLER_RAISED, "deaf")
+        return (
+            flower.reply(message.metadata, skipped) if round_of(message) == 2 else honest(message)
+        )
+
+    def late(message, honest):
+        reply = honest(message)
+        assert round_of(message) != 2 or over.wait(PATIENCE)
+        return reply
+
+    deploy(tmp_path / "deaf", keys, NAMES, {LAST: deaf})
+    with Deployment(tmp_path / "late") as deployment:
+        for name in NAMES:
+            deployment.site(name, late if name == LAST else None)
+        # Only round 2 has the short timeout, so a slow machine loses no other reply.
+        deployment.serve_until(1, keys)
+        deployment.serve_until(2, {"round-timeout": 1.5}, resume=True)
+        over.set()
+        run = deployment.serve({"round-timeout": 600}, resume=True)
+    assert absences(run) == {2: {LAST: "it did not answer within 1.5 s"}}
+    assert run.summary["sites"][LAST]["rounds_answered"] == 2
+    for name in NAMES:
+        assert_same_posterior(tmp_path / "deaf/sites" / name, deployment.state(name))
+
+
+def test_a_reply_to_an_earlier_round_is_not_counted_again(tmp_path):
+    kept = {}
+
+    def repeating(message, honest):
+        if round_of(message) == 2:
+            return flower.reply(message.metadata, kept[1])
+        reply = honest(message)
+        kept[round_of(message)] = reply.content
+        return reply
+
+    run = deploy(tmp_path / "stale", QUICK, NAMES, {LAST: repeating})
+    assert absences(run) == {2: {LAST: "its reply was dropped: it answers round 1, not 2"}}
+    lost = deploy(tmp_path / "lost", QUICK, NAMES, {LAST: losing(lambda number: number == 2)})
+    assert_same_posterior(run, lost)
+
+
+def test_a_grid_that_delivers_every_reply_again_changes_nothing(tmp_path):
+    from bayesfed.server.local_grid import LocalGrid
+    from bayesfed.server.loop import conduct
+
+    class Echoing(LocalGrid):
+        earlier = ()
+
+        def pull_messages(self, message_ids):
+            fresh = list(super().pull_messages(message_ids))
+            self.earlier = [*self.earlier[-3:], *fresh]
+            return [*fresh, *self.earlier]
+
+    conduct(QUICK, tmp_path / "echo", Echoing, resume=False, simulation=True)
+    assert_same_posterior(tmp_path / "echo", bayesfed.run(QUICK, tmp_path / "plain"))
+
+
+def test_sites_that_queue_for_a_worker_are_not_late(tmp_path, monkeypatch):
+    """Each site takes 0.4 of the timeout on a clock that only training advances."""
+    from bayesfed.client import rounds
+
+    clock, train = [0.0], rounds.train
+
+    def slow(*arguments):
+        clock[0] += 40
+        return train(*arguments)
+
+    monkeypatch.setattr(rounds, "train", slow)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    keys = QUICK | {"data.sites": 6, "data.split": "iid", "round-timeout": 100, "rounds": 1}
+    assert bayesfed.run(keys, tmp_path).metrics[0]["sites"] == 6
+
+
+def test_below_the_quorum_a_run_waits_and_stops_where_it_can_be_resumed(tmp_path, caplog):
+    broken = {2}
+    with Deployment(tmp_path) as deployment:
+        for name in NAMES:
+            deployment.site(name, losing(broken.__contains__) if name == LAST else None)
+        deployment.serve_until(1, QUICK | {"min-sites": 3})
+        with pytest.raises(RunError, match=f"round 2 needs 3 sites and has 2 .'{LAST}': lost"):
+            deployment.serve({"quorum-wait": 0.2}, resume=True)
+        assert "waiting up to 0.2 s" in caplog.text
+        assert Checkpoint(deployment.out).latest().ledger.round == 1
+        broken.clear()
+        run = deployment.serve(QUICK | {"data.sites": "auto", "quorum-wait": 600}, resume=True)
+    assert_same_posterior(run, bayesfed.run(QUICK, tmp_path / "calm"))
+
+
+def test_an_opening_that_lacks_sites_names_them(tmp_path):
+    with (
+        Deployment(tmp_path) as deployment,
+        pytest.raises(RunError, match=r"missing are \['a', 'b"),
+    ):
+        deployment.serve({"roster": "a,b", "quorum-wait": 0})
+
+
+def test_a_site_that_joins_late_ends_in_the_pooled_posterior(tmp_path):
+    keys, sites = regression_sites(tmp_path / "data")
+    own = {"data.path": keys.pop("data.path")}
+    with Deployment(tmp_path, own) as deployment:
+
+        def arrive(line):
+            if line["round"] == 2:
+                deployment.site("s2")
+                deployment.await_connection("s2")
+
+        deployment.site("s0")
+        deployment.site("s1")
+        run = deployment.serve(keys | {"data.sites": 2, "rounds": 40}, watch=arrive)
+    assert [run.metrics[k]["sites"] for k in (1, -1)] == [2, 3]
+    for found, truth in zip(linear_posterior(run), pooled_regression(sites), strict=True):
+        np.testing.assert_allclose(found, truth, rtol=0, atol=1e-8)
+    assert (deployment.state("s2") / "posterior.safetensors").exists()
+
+
+def test_a_site_that_misses_the_closing_gets_its_model_from_a_resume(tmp_path, caplog):
+    away = {CLOSE}
+
+    def fault(message, honest):
+        if message.metadata.message_type in away:
+            return flower.reply(message.metadata, Error(flower.HANDLER_RAISED, "away"))
+        return honest(message)
+
+    for resume in (False, True):
+        with Deployment(tmp_path) as deployment:
+            for name in NAMES:
+                deployment.site(name, fault if name == LAST else None)
+            run = deployment.serve(QUICK, resume=resume)
+        assert (deployment.state(LAST) / "posterior.safetensors").exists() == resume
+        assert ("absent" in run.summary["sites"][LAST]) != resume
+        away.clear()
+    assert f"to give ['{LAST}'] a model" in caplog.text
