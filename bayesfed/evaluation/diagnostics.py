@@ -41,9 +41,6 @@ class Training:
     rows: Collection[int]
     posterior: Gaussian | None
 
-    def mean(self, figure: str) -> float:
-        return statistics.fmean(line.get(figure, 0.0) for line in self.lines)
-
 
 def _precision_stuck(training: Training) -> tuple[str, str] | None:
     """Every weight starts with the same precision, and β2 sets how fast that is forgotten."""
@@ -66,23 +63,14 @@ def _precision_stuck(training: Training) -> tuple[str, str] | None:
 
 
 def _steps_clipped(training: Training) -> tuple[str, str] | None:
-    if (share := training.mean("clipped")) <= 0.5:
+    share = statistics.fmean(line.get("clipped", 0.0) for line in training.lines)
+    if share <= 0.8:  # A short run that is sound clips over half.
         return None
     return (
         f"Steps are mostly clipped: {share:.0%} of the weights' moves were cut short, so they"
         " follow the gradient's sign and ignore the curvature.",
         f"Raise clip from {training.settings.clip:g}, or raise hess-init. Check that the inputs are"
         " standardised.",
-    )
-
-
-def _precision_floored(training: Training) -> tuple[str, str] | None:
-    if (share := training.mean("floored")) <= 0.2:
-        return None
-    return (
-        f"The sites' precisions sank to their floor in {share:.0%} of the weights' steps, so their"
-        " variances are set by that floor and not by the data.",
-        "Raise penalty or beta2, or lower damping.",
     )
 
 
@@ -98,7 +86,8 @@ def _diverged(training: Training) -> tuple[str, str] | None:
 
 
 def _residuals_not_falling(training: Training) -> tuple[str, str] | None:
-    gaps = [line["primal_residual"] for line in training.lines if "primal_residual" in line]
+    """The first round's is left out: it is the distance from random weights."""
+    gaps = [line["primal_residual"] for line in training.lines[1:] if "primal_residual" in line]
     if len(gaps) < _FEWEST_ROUNDS or len(training.rows) < 2:
         return None
     early, late = max(gaps[: len(gaps) // 4]), statistics.median(gaps[-(len(gaps) // 5) :])
@@ -138,7 +127,6 @@ def _validation_rising(training: Training) -> tuple[str, str] | None:
 
 _CHECKS: dict[str, Callable[[Training], tuple[str, str] | None]] = {
     "precision-stuck": _precision_stuck,
-    "precision-floored": _precision_floored,
     "steps-clipped": _steps_clipped,
     "diverged": _diverged,
     "residuals-not-falling": _residuals_not_falling,
@@ -185,6 +173,6 @@ def of_sites(counts: Mapping[str, Mapping[str, float]], schema: Schema) -> list[
             finding=f"{who} strongly with the rest: the global model's {name.upper()} there"
             f" reaches {figures[odd[0]][name]:.3g}, against {usual[name]:.3g} at the median site.",
             advice="Check that labels are coded and inputs measured there as elsewhere. If the"
-            " difference is real, use the personal model there, or see `bayesfed withdraw`.",
+            " difference is real, use the personal model there, or withdraw the site.",
         )
     ]

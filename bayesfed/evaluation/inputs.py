@@ -20,6 +20,7 @@ from bayesfed.tasks import tables
 from bayesfed.tasks.public import read_idx
 from bayesfed.tasks.rows import Inputs, parts
 from bayesfed.tasks.schema import Schema, table_options
+from bayesfed.tasks.tables.text import listed
 
 IDX_NAME = re.compile(r"(idx(?P<axes>[0-9])[-.]ubyte|\.idx[0-9]?)(\.gz)?$", re.IGNORECASE)
 
@@ -68,6 +69,11 @@ class Encoder:
                 raise UserError(f"{file} holds no rows")
             try:
                 yield from ((inputs, None) for inputs in self.batches(array))
+                if table is not None:
+                    order = listed(
+                        _positional(table, array.shape[-1] if len(table.inputs) > 1 else 1), 30
+                    )
+                    notes.append(f"{file} names no columns, so they are taken as {order}")
             except UserError as error:
                 raise UserError(f"{file}: {error}") from None
         elif table is not None:
@@ -97,6 +103,8 @@ class Encoder:
                     frame = frame.T
         except (TypeError, ValueError) as error:
             raise UserError(f"the inputs are not a table: {error}") from None
+        if list(frame.columns) == list(range(frame.shape[1])):
+            frame = frame.set_axis(_positional(table, frame.shape[1]), axis="columns")
         for start in range(0, len(frame), self.batch_rows):
             encoded = table.encode_frame(frame.iloc[start : start + self.batch_rows], start)
             yield _bounded(torch.from_numpy(encoded), start)
@@ -115,6 +123,17 @@ class Encoder:
         values = values.reshape(len(values), *self.schema.input_shape)
         as_given = self.own_model and not self.schema.offset
         return self.schema.standardised(values if as_given else values.double())
+
+
+def _positional(table: tables.TableSchema, width: int) -> list[str]:
+    """Columns with no names follow `data.columns`, or else are the inputs in the model's order."""
+    for names in (*table.layouts, list(table.inputs)):
+        if len(names) == width:
+            return names
+    raise UserError(
+        f"the inputs have {width} columns with no names, and the model takes {len(table.inputs)}:"
+        f" {listed(table.inputs, 30)}"
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,13 +15,13 @@ Tally = dict[str, float]
 """Sums by name. A histogram is spread over keys `name.BIN`, with empty bins left out."""
 
 ECE_BINS = 15
-CONFIDENCE_BINS = 150
 LEVEL_BINS = 10
 UNCERTAINTY_BINS_PER_NAT = 16
 UNCERTAINTY_SCORES = {"mutual_information": "information", "entropy": "entropy"}
 """Each score's histogram, whose bins are equal in the score's logarithm."""
 _LEAST_UNCERTAINTY = 1e-12
 _SCORE_BINS_PER_LOGIT = 100
+_DOUBT_BINS_PER_LOGIT = 12
 
 
 def add(tallies: Iterable[Mapping[str, float]]) -> Tally:
@@ -90,7 +90,7 @@ def count_in_detail(
         covered = sets.gather(1, targets[:, None])
         tally |= _sums(len(targets), {"covered": covered, "set-size": sets})
         confidence, predicted = predictive.log_probabilities.exp().max(1)
-        doubt = CONFIDENCE_BINS - 1 - _confidence_bins(confidence, CONFIDENCE_BINS)
+        doubt = (-confidence.logit(1e-7) * _DOUBT_BINS_PER_LOGIT).floor()
         error = predicted != targets
         if sets.shape[1] == 2:
             tally |= _two_classes(predictive, targets, predicted)

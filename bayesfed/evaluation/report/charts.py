@@ -115,8 +115,8 @@ def scale(axis: Axis, values: Sequence[float], start: float, end: float) -> Scal
         marks = [(float(k), f"{10.0**k:g}" if abs(k) < 4 else f"1e{k}") for k in decades]
         return Scale(first, last, start, end, True, marks)
     low, high = min(values), max(values)
-    if high - low <= 1e-6 * abs(high) + 1e-12:
-        margin = 1 if axis.kind == "whole" else abs(high) / 20 or 0.05
+    if high - low <= 1e-5 * abs(high) + 1e-12:
+        margin = max(abs(high) / 20, 1 if axis.kind == "whole" else 0.001)
         low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = next(k * power for k in (1, 2, 5, 10) if k * power * 6 >= (high - low) * (1 - 1e-9))
@@ -132,7 +132,7 @@ def _tick(value: float, step: float, axis: Axis) -> str:
     size, suffix = next((size, suffix) for least, size, suffix in units if step >= least)
     size, suffix = (0.01, "%") if axis.kind == "share" else (size, suffix)
     if not 1e-5 < step < 1e12:
-        return f"{value:.4g}"
+        return f"{value:.7g}"
     return f"{value / size:.{max(0, -math.floor(math.log10(step / size) + 1e-9))}f}{suffix}"
 
 

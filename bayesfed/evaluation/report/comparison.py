@@ -117,7 +117,7 @@ def _results(entries: Sequence[Entry]) -> Section:
         tables.append(_differences(entries))
     text = (
         "Each figure is the mean ± the standard deviation over seeds. Global is on the common test"
-        " set or all held-out rows, and personal on each site's own. The method `local` has no"
+        " set or all held-out rows, and personal on each site's own. The method local has no"
         " global model, so the sites' own stand in for it."
     )
     return Section("Results", [text], tables=tables)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bayesfed.evaluation.report.results import Results
-from bayesfed.evaluation.wording import SHARES, TITLES, number
+from bayesfed.evaluation.wording import SHARES, TITLES, figure, number
 from bayesfed.tasks.tables import csv_text
 
 _MAIN = (
@@ -45,11 +45,11 @@ class Entry:
     def cell(self, name: str) -> str:
         if name not in self.figures:
             return ""
-        share = name.partition("_")[2] in SHARES
-        text = f"{100 * self.mean(name):.1f}" if share else number(self.mean(name))
+        part, _, kind = name.partition("_")
+        text = figure(kind, self.mean(name)) if kind else number(self.mean(part))
         if (deviation := self.deviation(name)) is not None:
-            decimals = len(text.partition(".")[2])
-            spread = f"{100 * deviation if share else deviation:,.{decimals}f}"
+            decimals = len(text.partition(".")[2].removesuffix("%"))
+            spread = f"{100 * deviation if kind in SHARES else deviation:,.{decimals}f}"
             text += f" ± {number(deviation) if 'e' in text else spread}"
         return text
 
@@ -102,9 +102,8 @@ def table(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
 
 
 def title(name: str) -> str:
-    part, _, figure = name.partition("_")
-    words = f"{'OOD' if part == 'ood' else part} {TITLES.get(figure, figure.replace('_', ' '))}"
-    return words.strip() + (" %" if figure in SHARES else "")
+    part, _, kind = name.partition("_")
+    return f"{'OOD' if part == 'ood' else part} {TITLES.get(kind, kind.replace('_', ' '))}".strip()
 
 
 def as_csv(entries: Sequence[Entry]) -> str:

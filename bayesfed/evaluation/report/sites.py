@@ -72,7 +72,7 @@ def _table(results: Results, sites: list[Entry], roles: list[str], name: str) ->
 
 def _score(tally: Tally, name: str) -> str:
     """Only the sums are read, which spares the histograms of a thousand sites."""
-    sums = {key: tally[key] for key in ("rows", "correct", "nll", "squared-error") if key in tally}
+    sums: Tally = {k: tally[k] for k in ("rows", "correct", "nll", "squared-error") if k in tally}
     figures = metrics.figures(sums)
     return figure(name, figures[name]) if name in figures else ""
 

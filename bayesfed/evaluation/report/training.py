@@ -64,25 +64,11 @@ def curves(results: Results) -> Section | None:
 
 def participation(results: Results) -> Section:
     sites, lines = results.summary["sites"], results.lines
-    remarks = {site: _remarks(entry) for site, entry in sites.items()}
-    for line in lines:
-        for site, why in line.get("absent", {}).items():
-            remarks.get(site, {})["missed"] = f"Last missed round {line['round']}: {why}"
-    if results.site:  # Its notes are at the top of its page.
-        remarks = {results.site: {}}
-    many = len(sites) > FEW_SITES
-    order = sorted(sites, key=lambda site: (not remarks[site], site)) if many else sites
-    cells = [
-        _cells(site, sites[site]) | {"notes": " ".join(remarks[site].values())} for site in order
-    ]
+    cells = [_cells(site, entry) for site, entry in sites.items()]
     header = [name for name in cells[0] if any(row[name] for row in cells)]
-    table = Table(
-        header,
-        [[row[name] for name in header] for row in cells],
-        FEW_SITES // 2 if many else None,
-        f"The other {counted(len(sites) - FEW_SITES // 2, 'site')}",
-        words=[k for k, name in enumerate(header) if name in ("site", "personaliser", "notes")],
-    )
+    words = [k for k, name in enumerate(header) if name in ("site", "personaliser")]
+    rows = [[row[name] for name in header] for row in cells]
+    table = Table(header, rows, *_folded(rows, "site"), words=words)
     if not lines:
         return Section("This site", tables=[table])
     answered = [Series("", "personal", by_round(lines, "sites"))]
@@ -96,13 +82,27 @@ def participation(results: Results) -> Section:
         f"Training took {duration(total(lines, 'seconds'))} over {counted(len(lines), 'round')}."
         f" The server sent {sent} and received {received}."
     )
-    return Section("Participation, time and bytes", [text], charts, [table])
+    tables = [table]
+    if remarks := _remarks(sites, lines):
+        tables.append(Table(["site", "note"], remarks, *_folded(remarks, "note"), "Notes", (0, 1)))
+    return Section("Participation, time and bytes", [text], charts, tables)
 
 
-def _remarks(entry: Mapping[str, Any]) -> dict[str, str]:
-    remarks = {"absent": f"Absent at the closing: {entry['absent']}."} if "absent" in entry else {}
-    notes = (f"{note[:1].upper()}{note[1:].rstrip('.')}." for note in entry.get("notes", []))
-    return remarks | {note: note for note in notes}
+def _folded(rows: Sequence[object], noun: str) -> tuple[int | None, str]:
+    shown = FEW_SITES // 2
+    return shown if len(rows) > FEW_SITES else None, f"The other {counted(len(rows) - shown, noun)}"
+
+
+def _remarks(sites: Mapping[str, Mapping[str, Any]], lines: Lines) -> list[list[str]]:
+    """Absences first, and then what the sites said themselves."""
+    missed = {
+        site: f"last missed round {line['round']}: {why}"
+        for line in lines
+        for site, why in line.get("absent", {}).items()
+    }
+    gone = {s: f"absent at the closing: {e['absent']}" for s, e in sites.items() if "absent" in e}
+    said = [(site, note) for site, entry in sites.items() for note in entry.get("notes", [])]
+    return [[site, note] for site, note in (*gone.items(), *missed.items(), *said)]
 
 
 def _cells(site: str, entry: Mapping[str, Any]) -> dict[str, str]:

@@ -60,7 +60,7 @@ def charts(
     """
     reliable = []
     for position, (name, style, tally) in enumerate(models, 1):
-        points, whiskers = _levels(tally) if regression else reliability(tally)
+        points, whiskers = levels(tally) if regression else reliability(tally)
         wanted = marked and position == len(models)
         reliable.append(Series(name, style, points, "both", whiskers if wanted else ()))
     least = math.floor(5 * min((x for s in reliable for x, _ in s.points), default=0)) / 5
@@ -94,7 +94,8 @@ def reliability(tally: Tally) -> tuple[list[Point], list[Whisker]]:
     rows, sure, right = (
         metrics.bins_of(tally, f"bin-{k}") for k in ("rows", "confidence", "correct")
     )
-    least, groups = max(2 * _FEWEST_ROWS, sum(rows.values()) / 100), [list[int]()]
+    total = sum(rows.values())
+    least, groups = max(min(2 * _FEWEST_ROWS, total / 4), total / 100), [list[int]()]
     for number in rows:
         if sum(rows[b] for b in groups[-1]) >= least:
             groups.append([])
@@ -105,7 +106,7 @@ def reliability(tally: Tally) -> tuple[list[Point], list[Whisker]]:
     return _observed([(stated / n, hits, n) for stated, hits, n in sums if n > 0])
 
 
-def _levels(tally: Tally) -> tuple[list[Point], list[Whisker]]:
+def levels(tally: Tally) -> tuple[list[Point], list[Whisker]]:
     counts, bins = metrics.bins_of(tally, "level-rows"), metrics.LEVEL_BINS
     inside = itertools.accumulate(counts.get(b, 0.0) for b in range(bins - 1))
     rows = sum(counts.values())

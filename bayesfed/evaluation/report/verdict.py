@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from bayesfed.evaluation import metrics
+from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.report import trust
 from bayesfed.evaluation.report.page import Tone, Verdict
@@ -25,6 +25,15 @@ def of(results: Results) -> Verdict:
     absent = sum("absent" in site for site in results.summary["sites"].values())
     if absent:
         reasons.append(f"The figures leave out {counted(absent, 'site')} absent at the closing.")
+    needed = conformal.rows_needed(float(results.card.settings["coverage"]))
+    short = sum(
+        s.get("calibration_rows", needed) < needed for s in results.summary["sites"].values()
+    )
+    if short and not results.site:
+        reasons.append(
+            f"At {counted(short, 'site')}, too few rows were held back to guarantee the coverage of"
+            f" the personal model's {'intervals' if results.regression else 'sets'}."
+        )
     warnings = len(results.summary.get("diagnostics", []))
     reasons.append(f"Training raised {counted(warnings, 'warning') if warnings else 'no warning'}.")
     return Verdict(tone, headline, reasons)
@@ -77,7 +86,7 @@ def _unanswered(results: Results) -> tuple[str, list[str]]:
     model = "training alone gives" if name == "alone" else f"the {name} model has"
     scored = f"On {counted(figures['rows'], 'held-out row')}, {model} {' and '.join(told)}."
     if results.summary["method"] == "local":
-        how = "`bayesfed compare` sets it beside a federated method on the same rows."
+        how = "The command bayesfed compare sets it beside a federated method on the same rows."
         return "This run is the baseline: every site trained alone.", [scored, how]
     how = "To compare, run with personalize=auto, or set method=local beside this run."
     return "Unknown: no model was trained alone to compare with.", [scored, how]
