@@ -78,13 +78,12 @@ def test_the_grpc_stack_outlives_a_kill_trains_to_the_end_and_stays_down(tmp_pat
 
 
 def test_a_superlink_gives_the_local_result_though_a_supernode_restarts(tmp_path):
-    """pFedBayes keeps a posterior at each site, which the new node must find in its folder."""
     sites = SITES[:2]
     with Network(tmp_path) as network:
         stack = Stack(network, copy_of_docker(tmp_path), "compose.flower.yaml")
         (stack.folder / "federation.toml").write_text(
-            f'method = "pfedbayes"\nrounds = 2\nroster = "{",".join(sites)}"\nlogit-scale = 1\n'
-            'min-sites = 2\ndata.source = "table"\ndata.target = "diagnosis"\n'
+            f'rounds = 2\nroster = "{",".join(sites)}"\nmin-sites = 2\n'
+            'data.source = "table"\ndata.target = "diagnosis"\n'
         )
         for site in sites:
             stack.host(site)
@@ -99,11 +98,14 @@ def test_a_superlink_gives_the_local_result_though_a_supernode_restarts(tmp_path
         stack.host("south").kill_all()
         daemons["south"] = stack.start("south")
         assert run.wait(900) == 0, stack.logs()
-        assert stack.host("south").log.count("Receiving: query.hello") == 2  # as two nodes
+        # One message a round. A new node that had lost its dual would have been asked twice.
+        _, _, restarted = stack.host("south").log.split("Receiving: query.hello")
+        assert restarted.count("Receiving: train") == 1
         assert stack.host("north").log.count("Receiving: train") == 2
         assert all(map(stack.healthy, daemons))
         for process in daemons.values():
             process.terminate()
+            process.wait(120)
         network.assert_tidy()
     assert [line["sites"] for line in read_metrics(stack.folder / "results")] == [2, 2]
     assert_as_local(stack, sites, tmp_path)
