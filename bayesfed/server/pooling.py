@@ -18,7 +18,6 @@ from bayesfed.wire.checks import read_arrays, read_document
 from bayesfed.wire.plan import Pool, Survey
 from bayesfed.wire.records import MalformedError, encode
 
-_LARGEST_AUTO_HEAD = 20_000
 _MOST_VARIANCE = 100.0
 _LIMIT = 1e15
 """Bounds an estimate and its precision, so that no sum over them overflows."""
@@ -28,14 +27,10 @@ _BUDGET = 1 << 19
 
 def wanted(settings: Settings, network: Network) -> Pool:
     """What the sites must tell for `personalize` to work."""
-    name, auto = settings.personalize, settings.personalize == "auto"
-    if settings.method == "local" or (auto and settings.method == "pfedbayes"):
-        return "nothing"
-    if name == "hierarchical" or (auto and settings.family == "full"):
+    name, exact = settings.personalize, settings.family == "full" and settings.method != "local"
+    if name == "hierarchical" or (name == "auto" and exact):
         return "spread"
-    if (auto or name.startswith("vaneb")) and network.head is not None:
-        return "nothing" if auto and head_size(network) > _LARGEST_AUTO_HEAD else "head"
-    return "nothing"
+    return "head" if name.startswith("vaneb") and network.head is not None else "nothing"
 
 
 def head_size(network: Network) -> int:

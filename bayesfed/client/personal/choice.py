@@ -1,4 +1,8 @@
-"""`auto`: choose a personaliser by predictive NLL on rows that it was not fitted to."""
+"""`auto`: choose a personaliser by predictive NLL on rows that it was not fitted to.
+
+Few rows judge, and the best of many on few rows is mostly luck. So a site keeps a safe choice
+unless others beat it by a standard error, and then it takes the best of those.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from bayesfed.client.personal import fitting, labels
-from bayesfed.client.personal.blending import STEPS, blend
+from bayesfed.client.personal.blending import STEPS, blend, readout_between
 from bayesfed.client.personal.cavity import Terms, in_shared
 from bayesfed.client.personal.footing import Candidate, Footing, Personal
-from bayesfed.client.personal.head import with_head
 from bayesfed.client.personal.hierarchy import hierarchical
 from bayesfed.client.training import DivergedError
-from bayesfed.evaluation.predictive import Readout
+from bayesfed.evaluation.predictive import Draws, Readout
 from bayesfed.tasks.network import two_sided
 
 _FEWEST_ROWS = 5
@@ -29,11 +33,10 @@ Recipe = Callable[[Footing], Candidate]
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A candidate with its NLL on each row that judges. `again` fits it to other rows."""
+    """A candidate's NLL on each row that judges, and how to make it from all the site's rows."""
 
-    model: Candidate
     nll: Tensor
-    again: Recipe | None = None
+    make: Recipe
 
     def lead(self, other: Entry) -> tuple[float, float]:
         """How much lower its mean NLL is than `other`'s, and the standard error of that."""
@@ -45,104 +48,105 @@ class Entry:
         return lead > error
 
 
+Field = tuple[Entry, Entry, Iterator[Entry]]
+"""The global model, the safe choice, and the others, which are made one at a time."""
+
+
 def choose(footing: Footing, alone: Candidate | None) -> Personal:
-    """The safe choice, unless others beat it by a standard error; then the best of those."""
+    """`alone` is None at a site that cannot train."""
     if len(footing.train if footing.exact else footing.select) < _FEWEST_ROWS:
+        footing = footing.with_select_rows()
         safe = labels.label_prior(footing) if labels.is_skewed(footing) else footing.shared
         return Personal(safe, alone)
-    shared, safe, others = (_by_leaving_out if footing.exact else _by_select_rows)(footing, alone)
-    best = safe
+    shared, best, others = (_by_leaving_out if footing.exact else _by_select_rows)(footing, alone)
+    safest = best
     for entry in others:
-        if entry.beats(safe) and entry.nll.mean() < best.nll.mean():
+        if entry.beats(safest) and entry.nll.mean() < best.nll.mean():
             best = entry
-    model = best.model
-    if model.weights is not footing.shared.weights and model is not alone:
-        model = footing.rescaled(model)
-    if best.again is not None:
-        with suppress(DivergedError):
-            refitted = best.again(footing.with_select_rows())
-            offset = {"logit_offset": refitted.readout.logit_offset}
-            model = replace(refitted, readout=model.readout.model_copy(update=offset))
-    return Personal(model, alone, *best.lead(shared))
+    return Personal(best.make(footing.with_select_rows()), alone, *best.lead(shared))
 
 
-def _by_select_rows(
-    footing: Footing, alone: Candidate | None
-) -> tuple[Entry, Entry, Iterator[Entry]]:
-    """The global model, the safe choice, and the others one at a time, to spare memory."""
-
-    def entry(model: Candidate, again: Recipe | None = None) -> Entry:
+def _by_select_rows(footing: Footing, alone: Candidate | None) -> Field:
+    def entry(model: Candidate, make: Recipe | None = None) -> Entry:
         blocks = footing.sampler(model.weights).over(footing.select)
         nll = torch.cat([draws.predictive(model.readout).nll(y) for draws, y in blocks])
-        return Entry(model, nll, again)
+        return Entry(nll, make or (lambda _: model))
 
-    shared = safe = entry(footing.shared)
-    if labels.is_skewed(footing):
-        safe = entry(labels.label_prior(footing), labels.label_prior)
-
-    def others() -> Iterator[Entry]:
-        yield shared
-        if alone is None:  # Its rows cannot be trained on.
-            return
-        for strength in STEPS[1:-1]:
-            yield entry(blend(safe.model, alone, footing.settings, strength))
-        yield entry(alone)
-        for recipe in _recipes(footing, labels.in_the_bias(footing, safe.model)):
-            try:
-                yield entry(recipe(footing), recipe)
-            except DivergedError:
-                continue
-
-    return shared, safe, others()
-
-
-def _recipes(footing: Footing, start: Candidate) -> Iterator[Recipe]:
-    if not footing.point:
-        yield lambda rows: fitting.prior(rows, start, 1.0)
-    yield lambda rows: fitting.finetune(rows, start)
-    if footing.pooled_head is not None:
-        head = with_head(footing, "vaneb-head", footing.pooled_head)
-        yield lambda rows: head
-        yield lambda rows: replace(fitting.finetune(rows, head), name="vaneb-ft")
-
-
-def _by_leaving_out(
-    footing: Footing, alone: Candidate | None
-) -> tuple[Entry, Entry, Iterator[Entry]]:
-    """The same for a full covariance, where every training row can judge in its turn."""
-    targets, counted = footing.train.targets[:_MOST_LEFT_OUT], in_shared(footing)
-    once, noise = torch.ones_like(counted), footing.shared.readout.noise_variance
-
-    def entry(model: Candidate, counts: Tensor) -> Entry:
-        readout = model.readout
-        terms = Terms(footing, model.weights.gaussian, readout.noise_variance)
-        draws = terms.left_out(counts, len(targets))
-        if readout.logit_offset:
-            offsets = labels.offsets_left_out(footing, len(targets))
-            draws = replace(draws, outputs=two_sided(draws.outputs) * readout.logit_scale + offsets)
-            readout = Readout()
-        return Entry(model, draws.predictive(readout).nll(targets))
-
-    shared = safe = entry(footing.shared, counted)
-    if labels.is_skewed(footing):
-        safe = entry(labels.label_prior(footing), counted)
-
-    def others() -> Iterator[Entry]:
-        yield shared
+    def refitted(model: Candidate, recipe: Recipe, everything: Footing) -> Candidate:
+        """Its scale must be fitted first, while the select rows are still new to it."""
+        model = footing.rescaled(model)
         with suppress(DivergedError):
-            if footing.offset_variances:
-                yield entry(hierarchical(footing, footing.offset_variances), once)
-            if not footing.contributed:  # Bayes's rule, which counts no row twice.
-                yield entry(fitting.prior(footing, footing.shared, 1.0), once)
+            return replace(model, weights=recipe(everything).weights)
+        return model
+
+    start = footing.shared
+    shared = safe = entry(start)
+    if labels.is_skewed(footing):
+        start = labels.label_prior(footing)
+        safe = entry(start, labels.label_prior)
+
+    def others() -> Iterator[Entry]:
+        yield shared
         if alone is None:
             return
-        # Only this metric adds natural parameters, so that rows can be taken out again.
-        natural = footing.settings.model_copy(update={"projection_metric": "rkl"})
         for strength in STEPS[1:-1]:
-            model = blend(footing.shared, alone, natural, strength)
-            local = strength / (1 + strength)
-            counts = (1 - local) * counted / noise + local / alone.readout.noise_variance
-            yield entry(model, counts * model.readout.noise_variance)
-        yield entry(alone, once)
+            model = blend(start, alone, footing.settings, strength)
+            yield entry(model, partial(lambda model, _: footing.rescaled(model), model))
+        yield entry(alone)
+        shifted = labels.in_the_bias(footing, start)
+        recipes: list[Recipe] = [partial(fitting.finetune, start=shifted)]
+        if not footing.point:
+            recipes.append(partial(fitting.prior, start=shifted, beta=1.0))
+        for recipe in recipes:
+            with suppress(DivergedError):
+                model = recipe(footing)
+                yield entry(model, partial(refitted, model, recipe))
 
     return shared, safe, others()
+
+
+def _by_leaving_out(footing: Footing, alone: Candidate | None) -> Field:
+    """Under a full covariance every row can judge in its turn: K-fold, with one row a fold."""
+    targets, start = footing.train.targets[:_MOST_LEFT_OUT], footing.shared
+    once = torch.ones(len(footing.train), dtype=torch.float64)
+
+    def left_out(model: Candidate, counts: Tensor) -> Draws:
+        terms = Terms(footing, model.weights.gaussian, model.readout.noise_variance)
+        return terms.left_out(counts, len(targets))
+
+    def entry(draws: Draws, readout: Readout, make: Recipe) -> Entry:
+        return Entry(draws.predictive(readout).nll(targets), make)
+
+    def fitted(model: Candidate) -> Entry:
+        return entry(left_out(model, once), model.readout, lambda _: footing.rescaled(model))
+
+    near = left_out(start, in_shared(footing))
+    shared = safe = entry(near, start.readout, lambda _: start)
+    if labels.is_skewed(footing):
+        logits = two_sided(near.outputs) * start.readout.logit_scale
+        logits = logits + labels.offsets_left_out(footing, len(targets))
+        safe = entry(replace(near, outputs=logits), Readout(), labels.label_prior)
+
+    field = [shared, safe]
+    with suppress(DivergedError):
+        if footing.offset_variances:
+            field.append(fitted(hierarchical(footing, footing.offset_variances)))
+        if not footing.contributed:  # Bayes's rule, which counts no row twice.
+            field.append(fitted(fitting.prior(footing, start, 1.0)))
+    if alone is None:
+        return shared, safe, iter(field)
+
+    far = left_out(alone, once)
+    field.append(entry(far, alone.readout, lambda _: alone))
+    settings = footing.settings.model_copy(update={"projection_metric": "w2"})
+    for strength in STEPS[1:-1]:
+        # Under w2 a logit's mean moves in a straight line, and its deviation nearly so.
+        share = strength / (1 + strength)
+        draws = replace(near, outputs=near.outputs.lerp(far.outputs, share))
+        make = partial(lambda at, _: blend(start, alone, settings, at), strength)
+        field.append(entry(draws, readout_between(start.readout, alone.readout, share), make))
+        # Half way is a hedge: by convexity it is no worse than the mean of the two ends.
+        enough = len(footing.train) >= footing.network.layout.size
+        if strength == 1 and enough and field[-1].nll.mean() < safe.nll.mean():
+            safe = field[-1]
+    return shared, safe, iter(field)

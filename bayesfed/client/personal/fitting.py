@@ -20,6 +20,8 @@ from bayesfed.wire.jobs import Job
 _STAGES = 8
 _ALONE_SHARE, _ALONE_STEPS = 0.15, 200
 _TUNE_SHARE, _TUNE_STEPS, _TUNE_MOST_EPOCHS = 0.04, 50, 20
+_TUNE_RATE = 0.1
+"""A network's fine-tuning rate, as a share of the training's."""
 _NOISE_STEPS = 8
 _ADAM_RATE = 0.01
 """For the mean of a full covariance, whose training has no learning rate."""
@@ -39,8 +41,11 @@ def alone(footing: Footing) -> Candidate:
     epochs = min(whole, _epochs(footing, _ALONE_SHARE, _ALONE_STEPS))
     tuning = _tuning_alone(footing)
     job = _job(footing, tuning, "alone", epochs, readout, ess=rows / tuning.temperature)
+    # A short run cannot average away a wide posterior's noise, so it is made as much colder.
+    cold = 1 if footing.network.linear else whole / epochs
+    beta2 = tuning.beta2 ** (whole / epochs)
     job = job.model_copy(
-        update={"beta2": tuning.beta2 ** (whole / epochs), "hess_init": tuning.hess_init}
+        update={"ess": cold * job.ess, "beta2": beta2, "hess_init": tuning.hess_init}
     )
     start = Candidate("local", footing.first, readout)
     if footing.point:
@@ -99,6 +104,8 @@ def finetune(footing: Footing, start: Candidate) -> Candidate:
         moved = Gaussian(fitted.weights.gaussian.mean.double(), gaussian.variance)
         fitted = replace(fitted, weights=Weights(moved, start.weights.buffers))
     else:
+        share = 1 if footing.network.linear else _TUNE_RATE
+        job = job.model_copy(update={"lr": share * job.lr})
         fitted = _descend(footing, start, job, None if footing.point else _prior(footing))
     return replace(fitted, name=after(start, "finetune"))
 

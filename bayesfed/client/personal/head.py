@@ -13,7 +13,7 @@ from bayesfed.posterior.weights import Weights
 from bayesfed.tasks.network import Network, two_sided
 
 _STEPS = 60
-_RIDGE = 10.0
+_LEAST_SCALE, _MOST_SCALE = 0.02, 10.0
 
 
 def head_positions(network: Network) -> Tensor:
@@ -25,11 +25,11 @@ def head_positions(network: Network) -> Tensor:
     return torch.cat([torch.arange(*spans[id(p)]) for p in network.head.parameters()])
 
 
-def fit_head(footing: Footing, precision: Tensor | float) -> Gaussian:
+def fit_head(footing: Footing, precision: Tensor | float, rows: slice = slice(None)) -> Gaussian:
     """The last layer's mode under N(global mean, 1/precision), and its inverse diagonal Fisher."""
     network, head, shared = footing.network, footing.network.head, footing.shared
     assert head is not None
-    features, targets = network.move(footing.features), network.move(footing.train.targets)
+    features, targets = (network.move(x[rows]) for x in (footing.features, footing.train.targets))
     centre = network.move(shared.weights.gaussian.mean[head_positions(network)])
     held, noise = network.move(torch.as_tensor(precision)), shared.readout.noise_variance
 
@@ -68,8 +68,18 @@ def fit_head(footing: Footing, precision: Tensor | float) -> Gaussian:
 
 
 def own_head(footing: Footing) -> Gaussian:
-    """What a site tells VANEB. The ridge only keeps a fit to separable rows finite."""
-    return fit_head(footing, footing.tuning.prior_precision / _RIDGE)
+    """What a site tells VANEB: its estimate, and that estimate's sampling variance.
+
+    Where the rows are separable the inverse Fisher is many times too large, and everything would
+    be shrunk away. So it is scaled to match how much fits to two halves of the rows differ.
+    """
+    ridge = footing.tuning.prior_precision
+    whole = fit_head(footing, ridge)
+    if len(footing.train) < 2:
+        return whole
+    even, odd = (fit_head(footing, ridge / 2, slice(start, None, 2)).mean for start in (0, 1))
+    scale = ((even - odd).square() / 4 / whole.variance).mean()
+    return Gaussian(whole.mean, whole.variance * scale.clamp(_LEAST_SCALE, _MOST_SCALE))
 
 
 def with_head(footing: Footing, name: str, head: Gaussian) -> Candidate:
