@@ -23,6 +23,7 @@ from bayesfed.settings.tuning import derive
 from bayesfed.storage import digest
 from bayesfed.strategies.base import GLOBAL, Method
 from bayesfed.strategies.ledger import Ledger, Member, Task
+from bayesfed.strategies.screen import implausible
 from bayesfed.strategies.shelf import Shelf
 from bayesfed.wire import flower
 from bayesfed.wire.checks import read_document
@@ -140,7 +141,11 @@ class Stock(Method, Strategy):
         for reply in replies:
             if reply.has_error():
                 site = self._sites.get(reply.metadata.src_node_id, "?")
-                log.warning("site %r did not evaluate: %s", site, plain_text(reply.error.reason))
+                log.warning(
+                    "site %r did not evaluate: %s",
+                    site,
+                    plain_text(reply.error.reason or "it failed"),
+                )
             else:
                 records += reply.content.metric_records.values()
         numbers = [{k: v for k, v in r.items() if not isinstance(v, list)} for r in records]
@@ -179,6 +184,12 @@ class Stock(Method, Strategy):
                     self._asked.discard(node)
                 continue
             found[census.name], newcomers[node] = census, census.name
+        members = self.ledger.sites if self._opened else {}
+        rows = {site: told.rows for site, told in (members | found).items()}
+        for node, site in list(newcomers.items()) if self.settings.max_influence else ():
+            if why := implausible(rows[site], [n for other, n in rows.items() if other != site]):
+                log.warning("site %r cannot take part: %s (see max-influence)", site, why)
+                del found[site], newcomers[node]
         if not found and not self._opened:
             raise RunError("no node answered within the timeout")
         # A site that restarts comes back as a new node, while its old one is listed a while longer.
