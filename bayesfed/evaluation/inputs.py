@@ -41,10 +41,10 @@ class Encoder:
     def batch_rows(self) -> int:
         return max(1, min(_BATCH_ROWS, _BATCH_VALUES // math.prod(self.schema.input_shape)))
 
-    def batches(self, x: Any) -> Iterator[Inputs]:
+    def batches(self, x: Any, notes: list[str]) -> Iterator[Inputs]:
         """Encode an array, a tensor, a dict of them or a DataFrame, never all at once."""
         if self.schema.table is not None:
-            yield from self._table_batches(x, self.schema.table)
+            yield from self._table_batches(x, self.schema.table, notes)
             return
         named = {k: _array(v) for k, v in x.items()} if isinstance(x, Mapping) else None
         arrays = [self._with_rows(_array(x))] if named is None else list(named.values())
@@ -68,12 +68,7 @@ class Encoder:
             if not array.ndim or not array.size:
                 raise UserError(f"{file} holds no rows")
             try:
-                yield from ((inputs, None) for inputs in self.batches(array))
-                if table is not None:
-                    order = listed(
-                        _positional(table, array.shape[-1] if len(table.inputs) > 1 else 1), 30
-                    )
-                    notes.append(f"{file} names no columns, so they are taken as {order}")
+                yield from ((inputs, None) for inputs in self.batches(array, notes))
             except UserError as error:
                 raise UserError(f"{file}: {error}") from None
         elif table is not None:
@@ -89,7 +84,9 @@ class Encoder:
                 yield _bounded(self._standardised(values.long() if whole else values), start), None
                 start += len(numbers)
 
-    def _table_batches(self, x: Any, table: tables.TableSchema) -> Iterator[Inputs]:
+    def _table_batches(
+        self, x: Any, table: tables.TableSchema, notes: list[str]
+    ) -> Iterator[Inputs]:
         import pandas as pd
 
         x = x.detach().cpu().numpy() if isinstance(x, Tensor) else x
@@ -105,8 +102,9 @@ class Encoder:
             raise UserError(f"the inputs are not a table: {error}") from None
         if list(frame.columns) == list(range(frame.shape[1])):
             frame = frame.set_axis(_positional(table, frame.shape[1]), axis="columns")
+            notes.append(f"columns with no names are taken as {listed(frame.columns, 30)}")
         for start in range(0, len(frame), self.batch_rows):
-            encoded = table.encode_frame(frame.iloc[start : start + self.batch_rows], start)
+            encoded = table.encode_frame(frame.iloc[start : start + self.batch_rows], start, notes)
             yield _bounded(torch.from_numpy(encoded), start)
 
     def _with_rows(self, array: NDArray[Any] | Tensor) -> NDArray[Any] | Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
@@ -30,6 +31,8 @@ from bayesfed.tasks.rows import Inputs, concatenate, each
 
 if TYPE_CHECKING:
     import pandas as pd
+
+log = logging.getLogger("bayesfed")
 
 _INFORMATION_DECIMALS = 10
 """Smaller differences of entropies are rounding, which depends on the size of the batch."""
@@ -83,6 +86,7 @@ class Model:
     def __init__(self, network: Network, weights: Weights, card: Card) -> None:
         self._network, self._weights, self.card = network, weights, card
         self._settings = parse(card.settings)
+        self._warned: set[str] = set()
         self._encoder = Encoder(card.data, self._settings.model_kind == OWN)
         if not self._encoder.own_model and network.device.type == "cpu":
             # Rounding differs with a batch's size, and float64 keeps it out of the printed digits.
@@ -105,8 +109,17 @@ class Model:
         )
 
     def predict(self, x: Any, coverage: float | None = None) -> Prediction:
-        """Predict from raw inputs: an array, a tensor, a dict of them, or a table's DataFrame."""
-        return self._predict(self._encoder.batches(x), coverage)
+        """Predict from raw inputs: an array, a tensor, a dict of them, or a table's DataFrame.
+
+        What `bayesfed predict` would warn of is logged, once for the model.
+        """
+        notes = list(filter(None, [self.calibration_note(coverage)]))
+        prediction = self._predict(self._encoder.batches(x, notes), coverage)
+        for note in notes:
+            if note not in self._warned:
+                self._warned.add(note)
+                log.warning("%s", note)
+        return prediction
 
     def predict_file(
         self, file: Path, conventions: Settings, coverage: float | None, notes: list[str]
@@ -117,7 +130,7 @@ class Model:
 
     def encode(self, x: Any) -> Inputs:
         """Raw inputs as `module()` takes them."""
-        if not (batches := list(self._encoder.batches(x))):
+        if not (batches := list(self._encoder.batches(x, []))):
             raise UserError("there are no rows to encode")
         dtype = self._network.dtype if self._encoder.own_model else torch.float32
         return each(concatenate(batches), lambda t: t.to(dtype) if t.is_floating_point() else t)

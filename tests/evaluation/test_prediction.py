@@ -64,12 +64,13 @@ def test_a_row_gets_the_same_text_whatever_else_is_in_the_file(digits_run, call,
     assert rows["one"] == rows["all"][-1:]
 
 
-def test_a_gap_or_a_new_category_is_not_filled_from_the_other_rows(clinic_run):
+def test_a_gap_or_a_new_category_is_not_filled_from_the_other_rows(clinic_run, caplog):
     frame, model = patients(50, seed=3), bayesfed.load(clinic_run, SITES[0])
     frame.loc[7, ["age", "ward"]] = np.nan, "south"
     together = model.predict(frame).probabilities[7]
     for alone in (frame[7:8], frame.iloc[7], frame.iloc[7].to_dict()):
         np.testing.assert_allclose(model.predict(alone).probabilities[0], together, rtol=1e-12)
+    assert caplog.text.count("such as 'south'") == 1
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,9 @@ class TableSchema(Record):
             )
         return classes
 
-    def encode_frame(self, frame: "pd.DataFrame", first_row: int = 0) -> Floats:
+    def encode_frame(
+        self, frame: "pd.DataFrame", first_row: int = 0, notes: list[str] | None = None
+    ) -> Floats:
         """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
         names = [str(name) for name in frame.columns]
         if names == [str(position) for position in range(len(names))]:
@@ -111,7 +113,8 @@ class TableSchema(Record):
         cells = [_arrow(frame.iloc[:, position]) for position in range(len(names))]
         rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
         chunk = Chunk(Origin("The DataFrame", rows), cells)
-        return self.encode_chunk(Sheet(chunk.origin.file, names, iter([chunk]), []), chunk)
+        sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
+        return self.encode_chunk(sheet, chunk)
 
     def encode_chunk(self, sheet: Sheet, chunk: Chunk) -> Floats:
         """Encode rows straight from a file, adding any warnings to the sheet's notes."""
