@@ -34,7 +34,8 @@ def add_findings(
     closing: Closing, counts: Appraisal, summary: dict[str, Any], details: dict[str, Any]
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
-    summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in closing.diagnostics]
+    if closing.diagnostics is not None:
+        summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in closing.diagnostics]
     details["validation"] = closing.validation
     if figures := unfamiliar.figures(counts.unfamiliar, counts.personal):
         summary["ood"] = figures | {"model": "personal"}

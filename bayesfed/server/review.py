@@ -40,7 +40,7 @@ def add_findings(
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
     at_sites = {site: appraisal.shared for site, appraisal in appraisals.items()}
-    found = [*closing.diagnostics, *diagnostics.of_sites(at_sites, federation.saved.data)]
+    found = [*(closing.diagnostics or ()), *diagnostics.of_sites(at_sites, federation.saved.data)]
     summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
     given = parse(federation.saved.given).keyed()
     details["derived"] = [key for key, value in given.items() if value == "auto"]

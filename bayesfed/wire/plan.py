@@ -85,7 +85,7 @@ class Closing(Document):
     """For each parameter tensor, how much its weights vary between sites, once that is known."""
     calibration: Counts = {}
     """The summed histogram of the global model's conformal scores, once it is known."""
-    diagnostics: list[Diagnostic] = Field([], max_length=20)
+    diagnostics: list[Diagnostic] | None = Field(None, max_length=20)
     validation: Counts = {}
     """The federation's validation NLL by round, for the site's own report."""
 

@@ -34,8 +34,10 @@ def of(results: Results) -> Verdict:
             f"At {counted(short, 'site')}, too few rows were held back to guarantee the coverage of"
             f" the personal model's {'intervals' if results.regression else 'sets'}."
         )
-    warnings = len(results.summary.get("diagnostics", []))
-    reasons.append(f"Training raised {counted(warnings, 'warning') if warnings else 'no warning'}.")
+    if (found := results.summary.get("diagnostics")) is not None:
+        reasons.append(
+            f"Training raised {counted(len(found), 'warning') if found else 'no warning'}."
+        )
     return Verdict(tone, headline, reasons)
 
 
