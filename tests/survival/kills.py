@@ -66,6 +66,9 @@ def _torment(commands, out, moments, rng):
         if victim.code == -signal.SIGKILL:
             landed["server" if victim is server else "site", kind] += 1
             victim.start(*["--resume"] * (victim is server))
+        elif victim.code == 1 and "a worker process died" in victim.output.splitlines()[-1]:
+            landed["site", kind] += 1  # Workers are forked, and so share their server's fuse.
+            victim.start("--resume")
     running(lambda: False)
     return landed
 

@@ -3,7 +3,6 @@
 import json
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 
 from flwr.app import ConfigRecord, Error
@@ -78,11 +77,6 @@ class Deployment:
         conduct(keys, self.out, engine, resume=resume, simulation=False, watch=tell)
         summary = json.loads((self.out / "summary.json").read_text())
         return bayesfed.Run(self.out, summary, read_metrics(self.out))
-
-    def serve_until(self, number, keys, resume=False):
-        """Stop with no goodbye once round `number` has committed."""
-        with suppress(Stop):
-            self.serve(keys, resume, stopping_after(number))
 
     def await_connection(self, name):
         until(lambda: name in map(self._grid.site_name, self._grid.get_node_ids()))

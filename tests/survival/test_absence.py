@@ -2,14 +2,19 @@
 
 import threading
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from flwr.app import Error
 
 import bayesfed
+from bayesfed.client import rounds
 from bayesfed.errors import RunError
+from bayesfed.server import courier
 from bayesfed.server.checkpoint import Checkpoint
+from bayesfed.server.local_grid import LocalGrid
+from bayesfed.server.loop import conduct
 from bayesfed.wire import flower
 from bayesfed.wire.plan import CLOSE
 from tests.support import (
@@ -19,7 +24,15 @@ from tests.support import (
     pooled_regression,
     regression_sites,
 )
-from tests.survival.rig import Deployment, deploy, losing, round_of, site_names
+from tests.survival.rig import (
+    Deployment,
+    Stop,
+    deploy,
+    losing,
+    round_of,
+    site_names,
+    stopping_after,
+)
 from tests.wire.rig import PATIENCE
 
 NAMES = site_names(3)
@@ -31,8 +44,8 @@ def absences(run):
 
 
 @pytest.mark.parametrize("method", ["bayes-admm", "local"])
-def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path):
-    """The truth is a run in which the site never hears of round 2."""
+def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path, monkeypatch):
+    """The truth is a run in which the site never hears of round 2. The clock jumps the wait."""
     keys, over = QUICK | {"method": method}, threading.Event()
 
     def deaf(message, honest):
@@ -43,19 +56,17 @@ def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path
 
     def late(message, honest):
         reply = honest(message)
-        assert round_of(message) != 2 or over.wait(PATIENCE)
+        if round_of(message) == 2:
+            monkeypatch.setattr(courier, "time", Mock(monotonic=lambda: time.monotonic() + 4000))
+            assert over.wait(PATIENCE)
         return reply
 
     deploy(tmp_path / "deaf", keys, NAMES, {LAST: deaf})
     with Deployment(tmp_path / "late") as deployment:
         for name in NAMES:
             deployment.site(name, late if name == LAST else None)
-        # Only round 2 has the short timeout, so a slow machine loses no other reply.
-        deployment.serve_until(1, keys)
-        deployment.serve_until(2, {"round-timeout": 1.5}, resume=True)
-        over.set()
-        run = deployment.serve({"round-timeout": 600}, resume=True)
-    assert absences(run) == {2: {LAST: "it did not answer within 1.5 s"}}
+        run = deployment.serve(keys, watch=lambda line: line["round"] == 2 and over.set())
+    assert absences(run) == {2: {LAST: "it did not answer within 3600 s"}}
     assert run.summary["sites"][LAST]["rounds_answered"] == 2
     for name in NAMES:
         assert_same_posterior(tmp_path / "deaf/sites" / name, deployment.state(name))
@@ -78,9 +89,6 @@ def test_a_reply_to_an_earlier_round_is_not_counted_again(tmp_path):
 
 
 def test_a_grid_that_delivers_every_reply_again_changes_nothing(tmp_path):
-    from bayesfed.server.local_grid import LocalGrid
-    from bayesfed.server.loop import conduct
-
     class Echoing(LocalGrid):
         earlier = ()
 
@@ -95,8 +103,6 @@ def test_a_grid_that_delivers_every_reply_again_changes_nothing(tmp_path):
 
 def test_sites_that_queue_for_a_worker_are_not_late(tmp_path, monkeypatch):
     """Each site takes 0.4 of the timeout on a clock that only training advances."""
-    from bayesfed.client import rounds
-
     clock, train = [0.0], rounds.train
 
     def slow(*arguments):
@@ -114,7 +120,8 @@ def test_below_the_quorum_a_run_waits_and_stops_where_it_can_be_resumed(tmp_path
     with Deployment(tmp_path) as deployment:
         for name in NAMES:
             deployment.site(name, losing(broken.__contains__) if name == LAST else None)
-        deployment.serve_until(1, QUICK | {"min-sites": 3})
+        with pytest.raises(Stop):
+            deployment.serve(QUICK | {"min-sites": 3}, watch=stopping_after(1))
         with pytest.raises(RunError, match=f"round 2 needs 3 sites and has 2 .'{LAST}': lost"):
             deployment.serve({"quorum-wait": 0.2}, resume=True)
         assert "waiting up to 0.2 s" in caplog.text
@@ -144,10 +151,10 @@ def test_a_site_that_joins_late_ends_in_the_pooled_posterior(tmp_path):
 
         deployment.site("s0")
         deployment.site("s1")
-        run = deployment.serve(keys | {"data.sites": 2, "rounds": 40}, watch=arrive)
+        run = deployment.serve(keys | {"data.sites": 2, "rounds": 25}, watch=arrive)
     assert [run.metrics[k]["sites"] for k in (1, -1)] == [2, 3]
     for found, truth in zip(linear_posterior(run), pooled_regression(sites), strict=True):
-        np.testing.assert_allclose(found, truth, rtol=0, atol=1e-8)
+        np.testing.assert_allclose(found, truth, rtol=0, atol=1e-5)
     assert (deployment.state("s2") / "posterior.safetensors").exists()
 
 

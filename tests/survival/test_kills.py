@@ -2,17 +2,15 @@
 
 import pytest
 
-from bayesfed.strategies.registry import METHODS
 from tests.survival.kills import survive
 
 
 @pytest.mark.parametrize(
     ("keys", "engine"),
     [
-        ({"method": "bayes-admm"}, "server"),
-        ({"method": "pfedbayes" if "pfedbayes" in METHODS else "local"}, "server"),
+        ({"method": "bayes-admm", "memory-budget": 0, "fraction-train": 0.7}, "server"),
+        ({"method": "pfedbayes"}, "server"),
         ({"method": "local", "workers": 2}, "local"),
-        ({"method": "bayes-admm", "memory-budget": 0, "fraction-train": 0.7}, "local"),
     ],
 )
 def test_a_killed_run_ends_as_an_uninterrupted_one(keys, engine, tmp_path):

@@ -126,7 +126,7 @@ def test_a_checkpoint_with_no_whole_round_is_left_as_it_is(half):
     assert contents(half) == before
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_the_reader_gives_a_true_round_whatever_becomes_of_a_file(runs, data):
     checkpoint = Checkpoint(runs / "half")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from bayesfed.evaluation import metrics
 from bayesfed.evaluation.saved import read_metrics
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.settings import parse
+from bayesfed.strategies import FedIvon
 from bayesfed.wire.jobs import Outcome
 from bayesfed.wire.records import MalformedError
 from bayesfed.wire.tallies import vet
+from tests.flower.test_stock import federation, linear, start, unlike_sites
 from tests.support import QUICK, assert_same_posterior, posterior, regression_sites
 from tests.survival.rig import (
     RUBBISH,
@@ -30,10 +33,12 @@ from tests.survival.rig import (
     site_names,
     telling,
 )
+from tests.wire.rig import PATIENCE
 
 NAMES = site_names(4)
 BAD = NAMES[1]
-KEYS = QUICK | {"data.sites": 4, "rounds": 2}
+KEYS = QUICK | {"data.sites": 4, "rounds": 2, "local-epochs": 1}
+_SILENT = {}
 
 
 def batch_norm(input_shape, outputs):
@@ -47,8 +52,10 @@ def assert_as_if_silent(folder, keys, fault, reason, names=NAMES, own=None):
     for line in run.metrics:
         assert list(line["absent"]) == [names[1]]
         assert reason in line["absent"][names[1]]
-    silent = deploy(folder / "silent", keys, names, {names[1]: losing(lambda _: True)}, own)
-    assert_same_posterior(run, silent)
+    if (case := repr((keys, own))) not in _SILENT:
+        silence = {names[1]: losing(lambda _: True)}
+        _SILENT[case] = posterior(deploy(folder / "silent", keys, names, silence, own))
+    torch.testing.assert_close(posterior(run), _SILENT[case], rtol=0, atol=0)
 
 
 def one_weight_surer(variance):
@@ -123,10 +130,16 @@ def out_of_scale(hello):
     ],
 )
 def test_a_site_that_would_own_the_run_is_refused(fault, roster, reason, tmp_path):
-    keys = KEYS | ({"roster": roster, "min-sites": 3, "round-timeout": 2} if roster else {})
+    keys = KEYS | ({"roster": roster, "min-sites": 3, "round-timeout": 0.1} if roster else {})
+
+    def after_the_refusal(message, honest):
+        deployment.sites[BAD].exception(PATIENCE)
+        return honest(message)
+
     with Deployment(tmp_path) as deployment:
-        for name in NAMES:
-            deployment.site(name, fault if name == BAD else None)
+        deployment.site(BAD, fault)
+        for name in set(NAMES) - {BAD}:
+            deployment.site(name, after_the_refusal if roster else None)
         run = deployment.serve(keys)
     with pytest.raises(UserError, match=reason):
         deployment.sites[BAD].result()
@@ -153,7 +166,7 @@ def setting(field, **counts):
     ("record", "change"),
     [
         ("survey", setting("scale_curve", **{"20": -1e100})),
-        ("result", setting("calibration", **{"one": 1})),
+        ("result", setting("calibration", one=1)),
         ("result", setting("calibration", **{"999999": 1})),
         ("result", setting("calibration", **{"5": 1e100})),
         ("result", setting("calibration", **{"5": -3})),
@@ -170,6 +183,52 @@ def test_impossible_counts_at_the_closing_are_left_out(record, change, tmp_path,
     assert 0 <= run.summary["personal"]["accuracy"] <= 1
     assert run.summary["logit_scale"] < math.e
     assert (record == "survey") != ("absent" in run.summary["sites"][BAD])
+
+
+@pytest.mark.parametrize("value", [1e100, -1e100])
+def test_wild_figures_that_cannot_be_checked_cost_neither_model_nor_report(
+    value, reports, tmp_path
+):
+    reports()
+
+    def wild(told):
+        for field in told.keys() & {"differences", "tradeoff"}:
+            told[field] = dict.fromkeys([*told[field], "own-nll.x"], value)
+        for field in told.keys() & {"spread", "information"}:
+            told[field] = [value if field == "spread" else 1e100] * len(told[field])
+        told |= dict.fromkeys(("loss", "margin", "margin_error", "strength"), value)
+
+    def fault(message, honest):
+        for record in ("outcome", "survey", "result", "appraisal"):
+            honest = partial(telling(record, wild), honest=honest)
+        return honest(message)
+
+    keys, sites = regression_sites(tmp_path / "data")
+    own = {"data.path": keys.pop("data.path")}
+    keys |= {"data.sites": 3, "rounds": 1, "personalize": "auto", "data.test-fraction": 0.25}
+    keys |= {"data.validation-fraction": "auto"}
+    run = deploy(tmp_path, keys, sites, {"s1": fault}, own)
+    assert (run.path / "report.html").exists()
+    assert run.summary["sites"]["s0"]["personal"]["rmse"] < 1  # The noise's deviation is 0.5.
+
+
+def test_a_strategy_in_ones_own_app_doubts_a_billion_rows(caplog):
+    grid = federation(linear, unlike_sites() | {"c": unlike_sites()["a"]})
+    honest = grid.send_and_receive
+
+    def boasting(messages, **options):
+        replies = list(honest(messages, **options))
+        for reply in replies:
+            if "census" in reply.content:
+                told = json.loads(reply.content["census"]["json"])
+                told["rows"] = 10**9 if told["name"] == "c" else told["rows"]
+                reply.content["census"]["json"] = json.dumps(told)
+        return replies
+
+    grid.send_and_receive, strategy = boasting, FedIvon(eval_every=0)
+    start(strategy, grid, rounds=1)
+    assert sorted(strategy.ledger.sites) == ["a", "b"]
+    assert "site 'c' cannot take part: it claims 1,000,000,000 rows" in caplog.text
 
 
 def test_a_sites_words_cannot_drive_a_terminal(tmp_path):

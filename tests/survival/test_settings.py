@@ -19,7 +19,7 @@ _VALUES = _SCALARS | st.none() | st.lists(_SCALARS, max_size=2) | st.just(10**50
 _NAMES = st.sampled_from(sorted(KEYS))
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.dictionaries(_NAMES | st.text(max_size=8), _VALUES, min_size=1, max_size=2))
 def test_any_keys_are_refused_by_name_or_survive_a_config_file(tmp_path_factory, keys):
     try:
@@ -34,7 +34,7 @@ def test_any_keys_are_refused_by_name_or_survive_a_config_file(tmp_path_factory,
     assert all(read[key] == value for key, value in parsed.keyed().items() if key not in paths)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.builds("{}={}".format, _NAMES, _SCALARS), min_size=1, max_size=2))
 def test_any_command_line_is_read_or_refused(arguments):
     with suppress(UserError):

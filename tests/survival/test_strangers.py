@@ -57,7 +57,7 @@ def test_mutual_tls_admits_the_sites_and_nobody_else(parties, tmp_path):
     both = [(folder / "server/ca.crt").read_text() for folder in (ours, theirs)]
     (tmp_path / "ca.crt").write_text("".join(both))
     stranger = tls(theirs / "sites/s0", ca=tmp_path)
-    assert_refused(parties.site("s0", *stranger, "connect-timeout=1"), "certificate")
+    assert_refused(parties.site("s0", *stranger, "connect-timeout=1"), "tls.cert")
     assert_refused(parties.site("s0", "connect-timeout=1"), "TLS")
     assert_refused(parties.site("s0", *tls(ours / "sites/s1")), "'s1'")
     assert_refused(parties.site("s2", *tls(ours / "sites/s2")), "revoked")
@@ -117,4 +117,4 @@ def test_a_sites_name_is_never_a_path(parties, tmp_path):
     where = ("--server", parties.address, "--state", tmp_path / "state", "--name", "../../x")
     site = parties.commands.start("client", f"data.path={tmp_path / 'data/s0.csv'}", *where)
     assert [server.wait(), site.wait()] == [0, 0]
-    assert not [path for path in tmp_path.parent.rglob("x*")]
+    assert not list(tmp_path.parent.rglob("x*"))

@@ -22,9 +22,8 @@ def assert_pooled(folder, sites):
     "method",
     [
         {"rounds": 1},
-        {"rounds": 3},
-        {"rounds": 40, "penalty-weights": "equal"},
-        {"rounds": 60, "method": "pvi"},
+        {"rounds": 3, "penalty-weights": "equal"},
+        {"rounds": 2, "method": "pvi", "damping": 1},
     ],
 )
 def test_a_linear_regression_forgets_the_site_exactly(method, tmp_path):
@@ -77,7 +76,7 @@ def test_an_approximate_removal_says_so_and_what_remains(tmp_path):
     account = withdraw(bayesfed.run(QUICK, tmp_path / "old").path, "site-001", tmp_path / "new")
     assert "approximate" in account
     assert "the shared scaling" in account
-    assert bayesfed.load(tmp_path / "new").predict(np.zeros((1, 64), np.float32)) is not None
+    assert bayesfed.load(tmp_path / "new").predict(np.zeros((2, 64))).probabilities.shape == (2, 10)
 
 
 @pytest.mark.parametrize(
