@@ -65,6 +65,8 @@ def local_problem(job: Job, start: Gaussian, factor: Natural) -> LocalProblem:
         clip=job.clip,
         floor=FLOOR * job.prior_precision,
         seed=derive(job.seed, "noise"),
+        beta1=job.beta1,
+        fisher_scale=job.fisher / job.ess,
     )
 
 

@@ -52,9 +52,8 @@ def open_run(venue: Venue, courier: Courier, roll: Roll) -> tuple[Saved, Weights
         log.warning("%s", note)
     members, network = roll.admit(), Network.build(settings, schema)
     unfamiliar.check(settings, schema)
-    tuning = derive(
-        settings, [m.rows for m in members.values()], network.layout.size, network.linear
-    )
+    rows, classifies = [m.rows for m in members.values()], schema.task != "regression"
+    tuning = derive(settings, rows, network.layout.size, network.linear, classifies)
     if tuning.family == "full":
         network = Network.build(tuning.into(settings), schema)
     weights = network.weights()

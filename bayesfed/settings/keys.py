@@ -64,6 +64,10 @@ class Settings(BaseModel):
         "fraction-train", 1.0, "The share of sites that train in a round.", gt=0, le=1)
     seed: int = _key("seed", 0, "Every random choice derives from it.", ge=0, lt=2**63)
 
+    recipe: Literal["tuned", "paper"] | None = _key(
+        "recipe", None,
+        "The papers' updates, or ours: `tuned` for `bayes-admm` on a network that classifies,"
+        " unless `lr`, `hess-init` and `beta2` are all given.")
     lr: float | None = _key("lr", None, "The learning rate at the top of its cosine.", gt=0)
     temperature: float | None = _key(
         "temperature", None, "τ: each row counts 1/τ times.", gt=0)

@@ -14,6 +14,8 @@ from bayesfed.settings.keys import Settings
 MAX_FULL_DIMENSION = 2048
 """A full covariance of this side is 32 MiB a message, and a Newton step takes about a second."""
 
+_FISHER = 1.5
+
 
 class Tuning(BaseModel):
     """The value of every derived setting, under the name it has in `Settings`."""
@@ -21,6 +23,7 @@ class Tuning(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     family: Literal["diagonal", "full", "isotropic"]
+    recipe: Literal["tuned", "paper"] = "paper"
     rounds: int
     lr: float
     temperature: float
@@ -31,6 +34,14 @@ class Tuning(BaseModel):
     beta2: float
     clip: float
     isotropic_precision: float
+
+    @property
+    def beta1(self) -> float:
+        return 0.96 if self.recipe == "tuned" else 0.9
+
+    def fisher(self, batch: int) -> float:
+        """What turns a batch's squared gradient into curvature; 0 keeps IVON's own estimate."""
+        return _FISHER * batch if self.recipe == "tuned" else 0.0
 
     def into(self, settings: Settings) -> Settings:
         return settings.model_copy(update=self.model_dump())
@@ -54,8 +65,17 @@ def choose_family(settings: Settings, dimension: int, linear: bool) -> str:
     return settings.family or ("full" if newton and fits else "diagonal")
 
 
-def derive(settings: Settings, rows: Collection[int], dimension: int, linear: bool) -> Tuning:
-    """Fill each "auto" from the sites' `rows` and the model's size."""
+def derive(
+    settings: Settings,
+    rows: Collection[int],
+    dimension: int,
+    linear: bool,
+    classifies: bool = False,
+) -> Tuning:
+    """Fill each "auto" from the sites' `rows` and the model.
+
+    `classifies` says that the task is known to be classification.
+    """
     family = choose_family(settings, dimension, linear)
     exact = family == "full" or (linear and family == "isotropic")
     rounds = settings.rounds or (20 if family == "full" else 50)
@@ -70,6 +90,7 @@ def derive(settings: Settings, rows: Collection[int], dimension: int, linear: bo
 
     derived: dict[str, Any] = {
         "family": family,
+        "recipe": _recipe(settings, family == "diagonal" and not adam, classifies and not linear),
         "rounds": rounds,
         "lr": (0.01 if linear else 0.001) if adam else 0.05,
         "temperature": temperature,
@@ -81,5 +102,42 @@ def derive(settings: Settings, rows: Collection[int], dimension: int, linear: bo
         "clip": 0.1,
         "isotropic_precision": 0.1 * total / temperature,
     }
+    if derived["recipe"] == "tuned":
+        derived |= _tuned(settings, total, len(rows), steps)
     chosen = {name: getattr(settings, name) for name in derived}
     return Tuning(**derived | {name: v for name, v in chosen.items() if v is not None})
+
+
+def _recipe(settings: Settings, ivon: bool, classifier: bool) -> str:
+    """A squared gradient measures curvature for cross-entropy, but not for any loss."""
+    if settings.recipe == "tuned" and not ivon:
+        raise UserError("recipe=tuned is for the methods that train with IVON, at family=diagonal")
+    # Whoever gives all of these has taken them from a paper, or searched for them under its update.
+    by_hand = None not in (settings.lr, settings.hess_init, settings.beta2)
+    suits = ivon and classifier and settings.method == "bayes-admm" and not settings.model_loss
+    return settings.recipe or ("tuned" if suits and not by_hand else "paper")
+
+
+def _tuned(settings: Settings, total: int, sites: int, steps: float) -> dict[str, float]:
+    """The constants come from a search on validation rows.
+
+    Each value follows those before it, so that one given by hand leaves the rest in proportion.
+    """
+    admm = settings.method == "bayes-admm"
+    # R is also the server's gain on the sites' mean move, and a mean over more sites is steadier.
+    penalty = settings.penalty or min(16.0, 3 * (sites / 10) ** 0.4)
+    gain = penalty if admm else 1.0
+    temperature = settings.temperature or 0.03
+    hess_init = settings.hess_init or 0.1 * temperature
+    lr = settings.lr or 0.4 * gain * hess_init * (sites / 10) ** 0.1
+    # Over the run, the global precision forgets its past this many times over.
+    forgetting = 18 / (gain * settings.fraction_train) if admm else 4.5
+    return {
+        "lr": lr,
+        "temperature": temperature,
+        "prior_precision": max(1.0, total / 1000),
+        "penalty": penalty,
+        "hess_init": hess_init,
+        "beta2": 1 - min(0.05, forgetting / steps),
+        "clip": 0.0022 / lr,
+    }

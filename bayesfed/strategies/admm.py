@@ -7,7 +7,9 @@ In natural parameters, with the global λ̄ (`consensus`), a dual u_k and a pena
              λ̄  ← (λ0 + Σu_k + Σρ_k·λ_k) / (1 + R),   R = Σρ_k
 
 The paper has equal penalties and every site in every round. Here ρ_k follows a site's size by
-default, an absent site keeps its last λ_k in the sum, and one never heard from is left out.
+default, and a site never heard from is left out. Under `recipe=paper` an absent site keeps its last
+λ_k in the sum. Under `tuned` no stale λ_k holds λ̄ back: the sum is R·λ̄ plus the present sites'
+moves, enlarged to make up for some of the absent ones.
 """
 
 from __future__ import annotations
@@ -31,6 +33,9 @@ from bayesfed.wire.records import MalformedError, lend
 
 log = logging.getLogger("bayesfed")
 
+_MAKE_UP = 0.6
+"""The present sites' moves are divided by their share of R to this power. At 1 they would stand
+for everyone, and λ̄ would lurch towards whoever was drawn."""
 _HALVINGS = 4
 _FLOOR = 0.1
 """The least global precision, as a share of the prior's, once smaller steps have failed."""
@@ -81,7 +86,8 @@ class BayesADMM(Stock):
             )
         for site in sites:
             self.shelf.move(f"next/{site}", f"dual/{site}")
-            self.shelf.move(f"reply/{site}", f"last/{site}")
+            if self.tuning.recipe == "paper":
+                self.shelf.move(f"reply/{site}", f"last/{site}")
             self.ledger.sites[site].dual_version = self._versions.pop(site)
             self._copies[site] = self.round.outcomes[site].dual_version
         del consensus
@@ -97,10 +103,16 @@ class BayesADMM(Stock):
     def _step(self, sites: Sequence[str], consensus: Natural, damping: float) -> Natural:
         """Shelve the new duals under `next/`, and return λ̄. Sums are in place, to spare memory."""
         replied, self._versions = set(sites), dict[str, str]()
-        heard = [s for s in sorted(self.ledger.sites) if s in replied or f"last/{s}" in self.shelf]
-        share = self.pull / sum(map(self.penalty, heard))
+        heard = [s for s in sorted(self.ledger.sites) if s in replied or f"dual/{s}" in self.shelf]
+        counted = [site for site in heard if site in replied or f"last/{site}" in self.shelf]
+        share = self.pull / sum(map(self.penalty, counted))
         total = self._prior()
-        for site in heard:
+        for site in (absent := sorted(set(heard) - set(counted))):
+            total.add_(Natural(**self.shelf[f"dual/{site}"]))
+        if absent and share:
+            total.add_(consensus, self.pull * (1 - share ** (_MAKE_UP - 1)))
+            share **= _MAKE_UP
+        for site in counted:
             local = Natural(**self.shelf[f"{'reply' if site in replied else 'last'}/{site}"])
             dual = Natural(**self.shelf[f"dual/{site}"]) if f"dual/{site}" in self.shelf else None
             if site in replied:
@@ -188,6 +200,7 @@ class BayesADMM(Stock):
             if member.dual_version:
                 dual = vars(duals(Natural(**self.shelf[f"dual/{site}"])))
                 self.shelf[f"dual/{site}"], member.dual_version = dual, digest(dual)
+            if f"last/{site}" in self.shelf:
                 self.shelf[f"last/{site}"] = vars(posteriors(Natural(**self.shelf[f"last/{site}"])))
         changed = posteriors(Natural(**self.kept(self.weights.gaussian)))
         self.set_global(Weights(self._proper(changed), self.weights.buffers))

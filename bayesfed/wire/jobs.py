@@ -36,7 +36,10 @@ class Job(Document):
     batch_size: int
     lr: float
     ess: float = 1.0
+    beta1: float = 0.9
     beta2: float = 1.0
+    fisher: float = 0.0
+    """Above 0, the mean loss's curvature is this times a batch's squared gradient."""
     clip: float = 0.0
     prior_precision: float = 1.0
     noise_variance: float = 1.0

@@ -39,7 +39,8 @@ def alone(footing: Footing) -> Candidate:
         return _alone_exactly(footing, readout)
     whole = footing.tuning.rounds * settings.local_epochs
     epochs = min(whole, _epochs(footing, _ALONE_SHARE, _ALONE_STEPS))
-    tuning = _tuning_alone(footing)
+    # The tuned recipe's values suit all the federation's rows, and not one site's.
+    tuning = _as_local(footing) if footing.tuning.recipe == "tuned" else _tuning_alone(footing)
     job = _job(footing, tuning, "alone", epochs, readout, ess=rows / tuning.temperature)
     # A short run cannot average away a wide posterior's noise, so it is made as much colder.
     cold = 1 if footing.network.linear else whole / epochs
@@ -51,13 +52,16 @@ def alone(footing: Footing) -> Candidate:
     if footing.point:
         return footing.rescaled(_descend(footing, start, job, None, footing.learns_noise))
     start = replace(start, weights=first_posterior(footing.first, job))
-    return footing.rescaled(_descend(footing, start, job, _prior(footing), footing.learns_noise))
+    factor = Natural.prior(tuning.prior_precision, footing.first.gaussian.mean, full=False)
+    return footing.rescaled(_descend(footing, start, job, factor, footing.learns_noise))
 
 
 def _tuning_alone(footing: Footing) -> Tuning:
     """pFedBayes's own rate is Adam's, which means nothing to IVON."""
-    if footing.settings.method != "pfedbayes":
-        return footing.tuning
+    return _as_local(footing) if footing.settings.method == "pfedbayes" else footing.tuning
+
+
+def _as_local(footing: Footing) -> Tuning:
     derived = {name: None for name in Tuning.model_fields if name not in ("family", "rounds")}
     settings, network = footing.settings, footing.network
     settings = settings.model_copy(update={**derived, "method": "local"})
@@ -145,7 +149,9 @@ def _job(
         batch_size=settings.batch_size,
         lr=tuning.lr,
         ess=ess,
+        beta1=tuning.beta1,
         beta2=tuning.beta2,
+        fisher=tuning.fisher(min(settings.batch_size, len(footing.train))),
         clip=tuning.clip,
         prior_precision=tuning.prior_precision,
         noise_variance=readout.noise_variance,
