@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from bayesfed.client.graphs import Captured, Step, can_capture
 from bayesfed.errors import BayesfedError
 from bayesfed.optim import FusedIVON, LocalProblem, newton
 from bayesfed.optim.problem import Solver
@@ -75,6 +76,7 @@ class Trainer:
 
     def __init__(self, network: Network, settings: Settings) -> None:
         self.network, self.settings = network, settings
+        self._graphs: dict[int, Captured] = {}
 
     @cached_property
     def _solver(self) -> Solver:
@@ -96,7 +98,7 @@ class Trainer:
             return self._lbfgs(rows, job, start, centre, strength)
         return retrying(job, lambda job: self._adam(rows, job, start, centre, strength))
 
-    def epochs(self, rows: Rows, job: Job, step: Callable[[Inputs, Tensor], Tensor]) -> float:
+    def epochs(self, rows: Rows, job: Job, step: Step) -> float:
         """Call `step` on every batch of the job, and return the mean of its losses."""
         network = self.network
         network.train()
@@ -121,10 +123,8 @@ class Trainer:
             return nullcontext()
         return torch.autocast(self.network.device.type, torch.bfloat16)
 
-    def _ivon(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
-        solver = self._solver
-        solver.restart(local_problem(job, start.gaussian, factor))
-        self.network.load_buffers(start.buffers)
+    def _ivon_step(self, rows: Rows, job: Job) -> Step:
+        solver, network = self._solver, self.network
 
         def step(inputs: Inputs, targets: Tensor) -> Tensor:
             with solver.sampled_params(train=True):
@@ -134,6 +134,19 @@ class Trainer:
             solver.step()
             return loss
 
+        if not can_capture(network, self.settings):
+            return step
+        size = min(job.batch_size, len(rows))
+        if size not in self._graphs:
+            network.train()
+            inputs, targets = rows.fetch(torch.arange(size)), rows.targets[:size]
+            self._graphs[size] = Captured(step, each(inputs, network.move), network.move(targets))
+        return self._graphs[size]
+
+    def _ivon(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
+        solver, step = self._solver, self._ivon_step(rows, job)
+        solver.restart(local_problem(job, start.gaussian, factor))
+        self.network.load_buffers(start.buffers)
         loss = self.epochs(rows, job, step)
         mean, precision = solver.posterior()
         fitted = Weights(

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from bayesfed.tasks import models
 from bayesfed.tasks.public import digits
 
 
@@ -26,6 +27,14 @@ class Awkward(nn.Module):
 
 def awkward(input_shape, outputs):
     return Awkward(outputs)
+
+
+def mlp(input_shape, outputs):
+    return models.build("mlp", input_shape, outputs, "16", "relu")
+
+
+def resnet20(input_shape, outputs):
+    return models.build("resnet20", input_shape, outputs, "16", "relu")
 
 
 def head(input_shape, outputs):

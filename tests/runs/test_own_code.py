@@ -81,3 +81,14 @@ def test_a_gpu_trains_a_model_that_a_cpu_opens(method, tmp_path):
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
     model = bayesfed.load(run, "site-000", factory=f"{OWN}:awkward")
     assert np.allclose(model.predict(np.ones((2, 8, 8))).probabilities.sum(1), 1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["mlp", "resnet20"])
+def test_a_captured_step_trains_as_an_ordinary_one(kind, tmp_path):
+    """The same model through a factory is never captured."""
+    keys = QUICK | {"device": "cuda", "model.hidden": "16", "rounds": 2, "local-epochs": 1}
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        captured = bayesfed.run(keys | {"model.kind": kind}, tmp_path / "a")
+        ordinary = bayesfed.run(keys | {"model.kind": f"{OWN}:{kind}"}, tmp_path / "b")
+    torch.testing.assert_close(posterior(captured), posterior(ordinary), rtol=1e-4, atol=1e-5)
