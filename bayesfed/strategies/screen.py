@@ -22,6 +22,7 @@ _FEWEST_PEERS = 3
 _MOST_PRECISION, _MOST_EXACT_PRECISION = 1e20, 1e28
 _MOST_RESIDUAL = 1e40
 _FAR = 5
+_STEADY_ROWS = 300
 _PLAUSIBLE_ROWS = 1000
 _ONE_ROWS_NATS = 5
 
@@ -85,13 +86,14 @@ def screen(
     size = _rms([start.gaussian.mean])
     buffer_size = _rms(_finite(values) for _, values in _statistics(start))
     limit = limit**2 if few else limit
-    # An exact solver reports a site's true curvature, which differs more than a running estimate.
-    surer, widest = limit**2 if full else limit, widest if full or few else 0.0
+    widest = widest if full or few else 0.0
     ceiling = _MOST_EXACT_PRECISION if full else _MOST_PRECISION
 
     def reason(b: Bearing) -> str | None:
         if not (b.peak < ceiling and math.isfinite(b.distance + b.drift)):
             return "its variance or its mean is beyond what any data could give"
+        # True curvature differs between sites, and so does its estimate from a few rows.
+        surer = limit * (limit if full else min(max(1, _STEADY_ROWS / b.rows), limit))
         if b.precision > surer * precision and b.precision / b.ess > surer * per_row:
             return f"it is {b.precision / precision:.3g} times as sure as its peers"
         if b.peak > surer * limit**2 * peak and b.peak / b.ess > surer * per_row:

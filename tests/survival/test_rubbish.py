@@ -25,12 +25,14 @@ from tests.support import QUICK, assert_same_posterior, posterior, regression_si
 from tests.survival.rig import (
     RUBBISH,
     Deployment,
+    Stop,
     deploy,
     losing,
     parts,
     round_of,
     sending,
     site_names,
+    stopping_after,
     telling,
 )
 from tests.wire.rig import PATIENCE
@@ -73,7 +75,7 @@ def one_weight_surer(variance):
         ({}, sending(lambda name, t: t.double()), "not float32"),
         ({}, sending(lambda name, t: None if "bias" in name else t), "is missing"),
         ({}, sending(lambda name, t: torch.zeros(10**6)), "the limit is"),
-        ({}, parts(variance=lambda t: t / 100), "times as sure"),
+        ({}, parts(variance=lambda t: t / 1000), "times as sure"),
         ({"method": "fedivon"}, parts(variance=one_weight_surer), "times as sure"),
         ({"method": "fedivon", "aggregate": "w2"}, parts(variance=lambda t: t + 1e6), "its spread"),
         ({"method": "fedavg"}, parts(mean=lambda t: t + 5), "its mean moved"),
@@ -156,6 +158,18 @@ def test_honest_sites_of_30_and_1800_rows_are_untouched(keys, tmp_path):
     for kind in ("linear", "mlp"):
         run = bayesfed.run(keys | {"model.kind": kind, "model.hidden": "8"}, tmp_path / kind)
         assert [line["sites"] for line in run.metrics] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("sizes", [(30, 850, 850), (30, 30, 1700), (15,) * 100])
+def test_honest_classifiers_of_any_size_are_untouched(sizes, tmp_path):
+    """In the first round, a few rows can put a site's precision far above the others'."""
+    shares = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    split = tmp_path / "split.json"
+    split.write_text(json.dumps({f"s{k}": rows.tolist() for k, rows in enumerate(shares)}))
+    keys = {"data.split": str(split), "model.hidden": "8", "penalty-weights": "equal", "rounds": 6}
+    with pytest.raises(Stop):
+        bayesfed.run(keys | {"workers": 1}, tmp_path / "run", on_round=stopping_after(1))
+    assert read_metrics(tmp_path / "run")[0]["sites"] == len(sizes)
 
 
 def setting(field, **counts):
