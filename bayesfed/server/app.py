@@ -51,7 +51,8 @@ def hold(grid: Grid, request: Request) -> None:
     given, out = request.given, request.out
     simulation = flower.is_simulated(grid)
     nodes = _simulated_nodes(grid) if simulation else 0
-    if simulation and _any_number_will_do(given) and not RunFolder(out).holds_a_run():
+    stored = request.resume and (not given or RunFolder(out).holds_a_run())
+    if simulation and not stored and _any_number_will_do(given):
         given = given | {"data.sites": nodes}
     engine = partial(_simulated, grid, nodes) if simulation else lambda _venue: nullcontext(grid)
     conduct(given, out, engine, resume=request.resume, simulation=simulation, watch=_show_round)

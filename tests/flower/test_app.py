@@ -1,6 +1,8 @@
 """The Flower App's keys, its bundle, and what it does with nodes that are set up wrongly."""
 
 import io
+import os
+import sys
 import tomllib
 import zipfile
 from pathlib import Path
@@ -169,6 +171,18 @@ def test_a_simulation_with_too_few_nodes_says_how_many(deployment, tmp_path, mon
     monkeypatch.setattr(flower, "is_simulated", lambda grid: True)
     with pytest.raises(UserError, match=r"'s2' has none: add .* num-supernodes=3"):
         hold(StandIn(app, [{}, {}]), Request(deployment[0], tmp_path / "out", False))
+
+
+def test_simulate_turns_flowers_traceback_back_into_our_error():
+    said = (
+        "Successfully started run 1\nSuccessfully installed simulation\nINFO: round 1/2\n"
+        "ERROR: Simulation raised an exception\nTraceback (most recent call last):\n"
+        "bayesfed.errors.RunError: round 2 needs 2 sites: continue with resume=true\n"
+    )
+    shown = []
+    with pytest.raises(RunError, match=r"^round 2 needs 2 sites: continue with --resume$"):
+        simulation._follow([sys.executable, "-c", f"print({said!r})"], os.environ, shown.append)
+    assert shown == ["INFO: round 1/2\n"]
 
 
 def test_simulate_gives_ray_the_file_that_keeps_it_from_calling_out(tmp_path, monkeypatch):
