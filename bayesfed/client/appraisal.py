@@ -18,9 +18,17 @@ from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.predictive import Normal, Predictive, Sampler
 from bayesfed.evaluation.report import try_report
-from bayesfed.evaluation.saved import DETAILS, SUMMARY, Card
+from bayesfed.evaluation.saved import (
+    ALONE,
+    DETAILS,
+    GLOBAL,
+    LOCAL,
+    POSTERIOR,
+    SUMMARY,
+    read_posterior,
+)
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance
-from bayesfed.posterior.weights import Layout, Weights
+from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
 from bayesfed.storage import write_json
 from bayesfed.tasks.network import Network
@@ -35,10 +43,10 @@ _SWEEP_ROWS = 4000
 """The same for each step of the projection's sweep."""
 
 
-def appraisal(
-    site: str, bench: Workbench, models: Mapping[str, tuple[Weights, Layout, Card]], sites: int
-) -> Appraisal:
-    """`models` are by role: `personal`, and where there are such, `shared` and `alone`."""
+def appraisal(site: str, bench: Workbench, folder: Path, sites: int) -> Appraisal:
+    """Of the models in `folder`: the personal one and, where there are such, the others."""
+    files = {"shared": GLOBAL, "personal": POSTERIOR, "alone": ALONE}
+    models = {r: read_posterior(folder / f) for r, f in files.items() if (folder / f).exists()}
     settings, network = bench.settings, bench.network
     samplers = {
         r: Sampler(network, m[0], settings.samples, settings.seed) for r, m in models.items()
@@ -62,9 +70,11 @@ def appraisal(
     counts = {role: metrics.add(blocks) for role, blocks in tallies.items()}
 
     common = common_rows(site, bench, sites)
-    if "shared" in models and "alone" in models:
-        ends = (Candidate("none", models[r][0], cards[r].readout) for r in ("shared", "alone"))
-        counts["tradeoff"] = tradeoff(bench, next(ends), next(ends), test, common, sites)
+    if "shared" in models and (folder / LOCAL).exists():
+        shared = Candidate("none", models["shared"][0], cards["shared"].readout)
+        weights, _, card = read_posterior(folder / LOCAL)
+        local = Candidate("local", weights, card.readout)
+        counts["tradeoff"] = tradeoff(bench, shared, local, test, common, sites)
     if common is not None:
         counts["common"] = glance(samplers["personal"], cards["personal"].readout, common)
     readout = cards["personal"].readout
@@ -99,7 +109,7 @@ def _some(rows: Rows, size: int, source: torch.Generator) -> Rows:
 def tradeoff(
     bench: Workbench,
     shared: Candidate,
-    alone: Candidate,
+    local: Candidate,
     own: Rows,
     common: Rows | None,
     sites: int = 1,
@@ -110,7 +120,7 @@ def tradeoff(
     sets = {n: _some(r, size, source) for n, r in (("own", own), ("common", common)) if r}
     tally: Tally = {}
     for step, strength in enumerate(STEPS if sets else ()):
-        model = blend(shared, alone, settings, strength)
+        model = blend(shared, local, settings, strength)
         sampler = Sampler(bench.network, model.weights, CURVE_SAMPLES, settings.seed)
         for name, rows in sets.items():
             counts = glance(sampler, model.readout, rows)

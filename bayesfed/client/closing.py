@@ -19,10 +19,7 @@ from bayesfed.errors import RunError
 from bayesfed.evaluation.predictive import Readout, Sampler
 from bayesfed.evaluation.saved import (
     GLOBAL,
-    LOCAL,
-    POSTERIOR,
     RESULT,
-    read_posterior,
     write_posterior,
 )
 from bayesfed.evaluation.scoring import calibrate, scale_curve
@@ -134,11 +131,7 @@ def close(ending: Ending) -> RecordDict:
 def appraise(ending: Ending) -> RecordDict:
     folder, closing = ending.state.folder, ending.closing
     ending.save_shared()  # now with the calibration of all sites together
-    files = {"shared": GLOBAL, "personal": POSTERIOR, "alone": LOCAL}
-    models = {
-        role: read_posterior(folder / f) for role, f in files.items() if (folder / f).exists()
-    }
-    counts = appraisal(ending.site, ending.bench, models, ending.plan.sites)
+    counts = appraisal(ending.site, ending.bench, folder, ending.plan.sites)
     result = Result.model_validate(read_json(folder / RESULT))
     rows = len(ending.bench.rows(ending.site).train)
     write_summary(folder, ending.site, ending.plan, rows, result, counts, closing)

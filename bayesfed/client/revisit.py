@@ -18,6 +18,7 @@ from bayesfed.client.workbench import Workbench
 from bayesfed.errors import UserError
 from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.saved import (
+    ALONE,
     DETAILS,
     GLOBAL,
     LOCAL,
@@ -79,9 +80,9 @@ class Revisit:
             raise UserError(f"--out {out} holds {taken[0]} already: choose another folder")
         make = self._fitted if self._has_data else self._projected
         with tempfile.TemporaryDirectory(prefix="bayesfed-") as scratch:
-            result = make(new := Path(scratch))
-            with writing(new):
+            with writing(new := Path(scratch)):
                 shutil.copyfile(self._global, new / GLOBAL)
+            result = make(new)
             with exclusive(target, "site"), writing(target):
                 return Outcome(target, result, _install(new, target))
 
@@ -89,9 +90,10 @@ class Revisit:
         """The projection's figures: measured now if there is data, else those of the closing."""
         if self._has_data:
             bench, footing = self._footing()
-            alone = fitting.alone(footing.with_select_rows() if footing.exact else footing)
+            footing = footing.with_select_rows() if footing.exact else footing
+            local = fitting.local(footing, fitting.alone(footing))
             own, common = bench.rows(self.site).test, appraisal.common_rows(self.site, bench, 1)
-            found = appraisal.tradeoff(bench, self._shared, alone, own, common)
+            found = appraisal.tradeoff(bench, self._shared, local, own, common)
         elif self._keys["projection.metric"] != self._local()[1].settings["projection.metric"]:
             raise UserError(f"the stored sweep is of the other projection.metric: {_GIVE_DATA}")
         else:
@@ -109,7 +111,7 @@ class Revisit:
     def _local(self) -> tuple[Candidate, Card]:
         if self._home is None or not (self._home / LOCAL).exists():
             raise UserError(
-                f"{self._path} has no posterior from the rows of site {self.site!r} alone, which"
+                f"{self._path} has no local posterior of site {self.site!r}, which"
                 f" only a closing with a personaliser leaves: {_GIVE_DATA}"
             )
         weights, _, card = read_posterior(self._home / LOCAL)
@@ -120,10 +122,10 @@ class Revisit:
     def _projected(self, folder: Path) -> Result:
         if (name := self._keys["personalize"]) != "projection":
             raise UserError(f"personalize={name} needs the site's rows: {_GIVE_DATA}")
-        alone, card = self._local()
+        local, card = self._local()
         assert self._home is not None
-        model = projection(self._shared, alone, parse(self._keys))
-        unchanged = model.weights is alone.weights
+        model = projection(self._shared, local, parse(self._keys))
+        unchanged = model.weights is local.weights
         update = {
             "settings": self._keys,
             "readout": model.readout,
@@ -142,7 +144,9 @@ class Revisit:
         told = result.model_dump(exclude={"calibration"})
         write_json(folder / RESULT, told | {"tradeoff": self._stored_sweep()})
         with writing(folder):
-            shutil.copyfile(self._home / LOCAL, folder / LOCAL)
+            for name in (LOCAL, ALONE):
+                if (self._home / name).exists():
+                    shutil.copyfile(self._home / name, folder / name)
         return result
 
     def _plan(self) -> Plan:
@@ -174,9 +178,7 @@ class Revisit:
         mine = {"site": self.site, "contributed": self._contributed, "settings": self._keys}
         card, held = self._card.model_copy(update=mine), bench.rows(self.site).calibrate
         result = keep(folder, personalise(footing), card, bench.network, bench.settings, held)
-        files = {"shared": self._global, "personal": folder / POSTERIOR, "alone": folder / LOCAL}
-        models = {role: read_posterior(file) for role, file in files.items() if file.exists()}
-        counts, closing = appraisal.appraisal(self.site, bench, models, 1), Closing(rows=card.rows)
+        counts, closing = appraisal.appraisal(self.site, bench, folder, 1), Closing(rows=card.rows)
         rows = len(footing.train)
         appraisal.write_summary(folder, self.site, self._plan(), rows, result, counts, closing)
         return result

@@ -21,11 +21,13 @@ DETAILS = "details.json"
 """The counts behind the summary, from which the report is drawn."""
 REPORT = "report.html"
 METRICS = "metrics.jsonl"
-# Only in a site's folder: the global posterior, the one from its own rows, and what it chose.
+# Only in a site's folder: the two ends of its projection, the model that it would have had
+# without the federation, and what it chose.
 GLOBAL = "global.safetensors"
 LOCAL = "local.safetensors"
+ALONE = "alone.safetensors"
 RESULT = "choice.json"
-SITE_FILES = (POSTERIOR, SUMMARY, DETAILS, REPORT, GLOBAL, LOCAL, RESULT)
+SITE_FILES = (POSTERIOR, SUMMARY, DETAILS, REPORT, GLOBAL, LOCAL, ALONE, RESULT)
 
 
 class Card(BaseModel):

@@ -26,7 +26,7 @@ def personalise(footing: Footing, own: Candidate | None = None) -> Personal:
 
     A personaliser that cannot work at this site gives way to the global model, with a note.
     """
-    name, alone = footing.settings.personalize, None
+    name, alone, local = footing.settings.personalize, None, None
     notes: list[str] = []
     if footing.exact:  # Nothing is chosen on the select rows here, so they may as well train.
         footing = footing.with_select_rows()
@@ -35,22 +35,25 @@ def personalise(footing: Footing, own: Candidate | None = None) -> Personal:
             if not can_train(footing):
                 raise DivergedError("one row is too few for a model with running statistics")
             alone = fitting.alone(footing)
+            local = fitting.local(footing, alone)
         except DivergedError as error:
-            notes.append(f"it has no model from its own rows only: {error}")
+            notes.append(f"it has no local posterior: {error}")
 
     if own is not None and name in ("none", "auto"):
-        return Personal(footing.rescaled(own), alone, notes=notes)
+        return Personal(footing.rescaled(own), alone, local, notes=notes)
     if name == "auto":
-        return replace(choose(footing, alone), notes=notes)
+        return replace(choose(footing, alone, local), notes=notes)
     try:
-        model = _named(footing, alone, notes)
+        model = _named(footing, alone, local, notes)
     except DivergedError as error:
         model = footing.shared
         notes.append(f"it keeps the global model, since {name} cannot work here: {error}")
-    return Personal(model, alone, notes=notes)
+    return Personal(model, alone, local, notes=notes)
 
 
-def _named(footing: Footing, alone: Candidate | None, notes: list[str]) -> Candidate:
+def _named(
+    footing: Footing, alone: Candidate | None, local: Candidate | None, notes: list[str]
+) -> Candidate:
     settings, shared = footing.settings, footing.shared
     name = settings.personalize
     if name == "none":
@@ -59,10 +62,12 @@ def _named(footing: Footing, alone: Candidate | None, notes: list[str]) -> Candi
         if footing.regression:
             raise DivergedError("a regression has no labels")
         return labels.label_prior(footing)
-    if alone is None:
+    if alone is None or local is None:
         raise DivergedError("it cannot train on its own rows")
     if name == "projection":
-        return projection(shared, alone, settings)
+        return projection(shared, local, settings)
+    if name == local.name:  # A network's local posterior is its fine-tuned one.
+        return local
     if name == "prior" and not settings.prior_beta:
         return replace(alone, name=name, strength=0.0)
 

@@ -17,27 +17,27 @@ STEPS = (0.0, 1 / 3, 1.0, 3.0, math.inf)
 """The λ of each step of a sweep, whose local weights are 0, ¼, ½, ¾ and 1."""
 
 
-def projection(shared: Candidate, alone: Candidate, settings: Settings) -> Candidate:
+def projection(shared: Candidate, local: Candidate, settings: Settings) -> Candidate:
     """At the λ or the radius that `settings` give."""
     strength = 1.0 if settings.projection_lambda is None else settings.projection_lambda
     if settings.projection_radius is not None:
-        ends = shared.weights.gaussian, alone.weights.gaussian
+        ends = shared.weights.gaussian, local.weights.gaussian
         strength = strength_for(*ends, settings.projection_metric, settings.projection_radius)
-    return blend(shared, alone, settings, strength)
+    return blend(shared, local, settings, strength)
 
 
-def blend(shared: Candidate, alone: Candidate, settings: Settings, strength: float) -> Candidate:
+def blend(shared: Candidate, local: Candidate, settings: Settings, strength: float) -> Candidate:
     """Buffers and readouts move in step with the posterior, so the ends are the two models."""
-    local = 1 - 1 / (1 + strength)
+    share = 1 - 1 / (1 + strength)
     name = "projection" if shared.name == "none" else f"{shared.name}+projection"
-    if local in (0, 1):
-        end = alone if local else shared
-        return Candidate(name, end.weights, end.readout, None if local else 0.0)
-    first, second = shared.weights, alone.weights
+    if share in (0, 1):
+        end = local if share else shared
+        return Candidate(name, end.weights, end.readout, None if share else 0.0)
+    first, second = shared.weights, local.weights
     metric = settings.projection_metric
     gaussian = project(first.gaussian, second.gaussian, metric, strength=strength)
-    buffers = {key: _between(b, second.buffers[key], local) for key, b in first.buffers.items()}
-    readout = readout_between(shared.readout, alone.readout, local)
+    buffers = {key: _between(b, second.buffers[key], share) for key, b in first.buffers.items()}
+    readout = readout_between(shared.readout, local.readout, share)
     return Candidate(name, Weights(gaussian, buffers), readout, strength)
 
 

@@ -44,40 +44,46 @@ class Entry:
         return float(gap.mean()), float(gap.std()) / math.sqrt(len(gap))
 
     def beats(self, other: Entry) -> bool:
+        """A few easy rows flatter a bold model, so the error allows for one nat not yet seen."""
         lead, error = self.lead(other)
-        return lead > error
+        return lead > math.hypot(error, 1 / len(self.nll))
 
 
 Field = tuple[Entry, Entry, Iterator[Entry]]
 """The global model, the safe choice, and the others, which are made one at a time."""
 
 
-def choose(footing: Footing, alone: Candidate | None) -> Personal:
-    """`alone` is None at a site that cannot train."""
+def choose(footing: Footing, alone: Candidate | None, local: Candidate | None) -> Personal:
+    """`alone` and `local` are None at a site that cannot train."""
     if len(footing.train if footing.exact else footing.select) < _FEWEST_ROWS:
         footing = footing.with_select_rows()
         safe = labels.label_prior(footing) if labels.is_skewed(footing) else footing.shared
-        return Personal(safe, alone)
-    shared, best, others = (_by_leaving_out if footing.exact else _by_select_rows)(footing, alone)
+        return Personal(safe, alone, local)
+    shared, best, others = (
+        _by_leaving_out(footing, alone) if footing.exact else _by_select_rows(footing, alone, local)
+    )
     safest = best
     for entry in others:
         if entry.beats(safest) and entry.nll.mean() < best.nll.mean():
             best = entry
-    return Personal(best.make(footing.with_select_rows()), alone, *best.lead(shared))
+    return Personal(best.make(footing.with_select_rows()), alone, local, *best.lead(shared))
 
 
-def _by_select_rows(footing: Footing, alone: Candidate | None) -> Field:
+def _by_select_rows(footing: Footing, alone: Candidate | None, local: Candidate | None) -> Field:
     def entry(model: Candidate, make: Recipe | None = None) -> Entry:
         blocks = footing.sampler(model.weights).over(footing.select)
         nll = torch.cat([draws.predictive(model.readout).nll(y) for draws, y in blocks])
         return Entry(nll, make or (lambda _: model))
 
-    def refitted(model: Candidate, recipe: Recipe, everything: Footing) -> Candidate:
-        """Its scale must be fitted first, while the select rows are still new to it."""
-        model = footing.rescaled(model)
-        with suppress(DivergedError):
-            return replace(model, weights=recipe(everything).weights)
-        return model
+    def refitted(model: Candidate, recipe: Recipe) -> Entry:
+        """It keeps the readout that was fitted while the select rows were still new to it."""
+
+        def make(everything: Footing) -> Candidate:
+            with suppress(DivergedError):
+                return replace(model, weights=recipe(everything).weights)
+            return model
+
+        return entry(model, make)
 
     start = footing.shared
     shared = safe = entry(start)
@@ -87,20 +93,17 @@ def _by_select_rows(footing: Footing, alone: Candidate | None) -> Field:
 
     def others() -> Iterator[Entry]:
         yield shared
-        if alone is None:
+        if alone is None or local is None:
             return
         for strength in STEPS[1:-1]:
-            model = blend(start, alone, footing.settings, strength)
-            yield entry(model, partial(lambda model, _: footing.rescaled(model), model))
+            yield entry(blend(start, local, footing.settings, strength))
         yield entry(alone)
-        shifted = labels.in_the_bias(footing, start)
-        recipes: list[Recipe] = [partial(fitting.finetune, start=shifted)]
+        if local is not alone:
+            yield refitted(local, partial(fitting.finetune, start=footing.shared))
         if not footing.point:
-            recipes.append(partial(fitting.prior, start=shifted, beta=1.0))
-        for recipe in recipes:
+            recipe = partial(fitting.prior, start=labels.in_the_bias(footing, start), beta=1.0)
             with suppress(DivergedError):
-                model = recipe(footing)
-                yield entry(model, partial(refitted, model, recipe))
+                yield refitted(footing.rescaled(recipe(footing)), recipe)
 
     return shared, safe, others()
 

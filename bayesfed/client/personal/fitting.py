@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from bayesfed.client.personal.footing import Candidate, Footing
-from bayesfed.client.training import DivergedError, Fit, first_posterior
+from bayesfed.client.personal.head import fit_head, head_positions
+from bayesfed.client.training import DivergedError, first_posterior
 from bayesfed.evaluation.predictive import Readout
 from bayesfed.optim import newton
 from bayesfed.posterior.gaussian import Gaussian, Natural
@@ -20,8 +20,8 @@ from bayesfed.wire.jobs import Job
 _STAGES = 8
 _ALONE_SHARE, _ALONE_STEPS = 0.15, 200
 _TUNE_SHARE, _TUNE_STEPS, _TUNE_MOST_EPOCHS = 0.04, 50, 20
-_TUNE_RATE = 0.1
-"""A network's fine-tuning rate, as a share of the training's."""
+_TUNE_RATE = 0.2
+"""IVON's fine-tuning rate for a network, as a share of the training's."""
 _NOISE_STEPS = 8
 _ADAM_RATE = 0.01
 """For the mean of a full covariance, whose training has no learning rate."""
@@ -49,11 +49,24 @@ def alone(footing: Footing) -> Candidate:
         update={"ess": cold * job.ess, "beta2": beta2, "hess_init": tuning.hess_init}
     )
     start = Candidate("local", footing.first, readout)
+    if footing.point and footing.network.linear:
+        return footing.rescaled(_mode(footing, start, job))
     if footing.point:
         return footing.rescaled(_descend(footing, start, job, None, footing.learns_noise))
     start = replace(start, weights=first_posterior(footing.first, job))
     factor = Natural.prior(tuning.prior_precision, footing.first.gaussian.mean, full=False)
     return footing.rescaled(_descend(footing, start, job, factor, footing.learns_noise))
+
+
+def local(footing: Footing, alone: Candidate) -> Candidate:
+    """The site's local posterior: fitted to its rows under the base prior, with no consensus.
+
+    A network's starts from the global weights. One trained apart numbers its hidden units
+    differently, and half way to it is worse than either end.
+    """
+    if footing.network.linear:
+        return alone
+    return footing.rescaled(finetune(footing, footing.shared))
 
 
 def _tuning_alone(footing: Footing) -> Tuning:
@@ -86,7 +99,12 @@ def under(footing: Footing, start: Candidate, factor: Gaussian, weight: float = 
     # IVON learns curvature slowly, so it starts from this site's share of what all have seen.
     seen = footing.shared.weights.gaussian.variance.reciprocal() - tuning.prior_precision
     precision = natural.precision + seen.clamp(min=0) * (weight * rows / footing.total_rows)
-    weights = Weights(Gaussian(gaussian.mean, precision.reciprocal()), start.weights.buffers)
+    mean = gaussian.mean
+    if footing.network.head is not None:  # It may have far to go, and IVON's steps are short.
+        at = head_positions(footing.network)
+        held = natural.precision[at] * (tuning.temperature / weight)
+        mean = mean.index_copy(0, at, fit_head(footing, factor.mean[at], held).mean)
+    weights = Weights(Gaussian(mean, precision.reciprocal()), start.weights.buffers)
     ess = weight * rows / tuning.temperature
     job = _job(footing, tuning, "prior", _tuning_epochs(footing), start.readout, ess=ess)
     return _descend(footing, replace(start, weights=weights), job, natural)
@@ -108,7 +126,7 @@ def finetune(footing: Footing, start: Candidate) -> Candidate:
         moved = Gaussian(fitted.weights.gaussian.mean.double(), gaussian.variance)
         fitted = replace(fitted, weights=Weights(moved, start.weights.buffers))
     else:
-        share = 1 if footing.network.linear else _TUNE_RATE
+        share = 1 if footing.network.linear or footing.point else _TUNE_RATE
         job = job.model_copy(update={"lr": share * job.lr})
         fitted = _descend(footing, start, job, None if footing.point else _prior(footing))
     return replace(fitted, name=after(start, "finetune"))
@@ -164,7 +182,7 @@ def _descend(
 ) -> Candidate:
     """Do `job` in stages down a cosine; with no `factor`, to a point. `em` learns the noise."""
     weights, noise, stages = start.weights, job.noise_variance, min(_STAGES, job.epochs)
-    solve = _solver(footing, factor, from_scratch=weights is footing.first)
+    trainer, rows = footing.trainer, footing.train
     for stage in range(stages):
         update = {
             "seed": derive(job.seed, stage),
@@ -172,24 +190,22 @@ def _descend(
             "lr": job.lr * (1 + math.cos(math.pi * stage / stages)) / 2,
             "noise_variance": noise,
         }
-        weights = solve(job.model_copy(update=update), weights).weights
+        part = job.model_copy(update=update)
+        if factor is None:
+            weights = trainer.point(rows, part, weights, weights.gaussian.mean).weights
+        else:
+            weights = trainer.variational(rows, part, weights, factor).weights
         noise = footing.noise_after(weights, noise) if em else noise
     readout = start.readout.model_copy(update={"noise_variance": noise})
     return replace(start, weights=weights, readout=readout)
 
 
-def _solver(
-    footing: Footing, factor: Natural | None, from_scratch: bool
-) -> Callable[[Job, Weights], Fit]:
-    trainer, rows = footing.trainer, footing.train
-    if factor is not None:
-        return lambda job, start: trainer.variational(rows, job, start, factor)
-    if from_scratch and footing.network.linear:  # The mode under the prior, which L-BFGS finds.
-        zero, convex = footing.first.gaussian.mean * 0, {"kind": "isotropic"}
-        return lambda job, start: trainer.point(
-            rows, job.model_copy(update=convex), start, zero, job.prior_precision / job.ess
-        )
-    return lambda job, start: trainer.point(rows, job, start, start.gaussian.mean)
+def _mode(footing: Footing, start: Candidate, job: Job) -> Candidate:
+    """A linear model's mode under the prior, which L-BFGS finds with no schedule."""
+    job, zero = job.model_copy(update={"kind": "isotropic"}), 0 * start.weights.gaussian.mean
+    strength = job.prior_precision / job.ess
+    fit = footing.trainer.point(footing.train, job, start.weights, zero, strength)
+    return replace(start, weights=fit.weights)
 
 
 def _newton(

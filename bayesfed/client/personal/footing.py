@@ -35,10 +35,11 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Personal:
-    """`alone` is the model that the site would have had from its own rows only."""
+    """`alone` is what the site's own rows give, and `local` is the far end of its projection."""
 
     model: Candidate
     alone: Candidate | None = None
+    local: Candidate | None = None
     margin: float | None = None
     margin_error: float | None = None
     notes: list[str] = field(default_factory=list)

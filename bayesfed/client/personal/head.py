@@ -25,12 +25,14 @@ def head_positions(network: Network) -> Tensor:
     return torch.cat([torch.arange(*spans[id(p)]) for p in network.head.parameters()])
 
 
-def fit_head(footing: Footing, precision: Tensor | float, rows: slice = slice(None)) -> Gaussian:
-    """The last layer's mode under N(global mean, 1/precision), and its inverse diagonal Fisher."""
+def fit_head(
+    footing: Footing, centre: Tensor, precision: Tensor | float, rows: slice = slice(None)
+) -> Gaussian:
+    """The last layer's mode under N(centre, 1/precision), and its inverse diagonal Fisher."""
     network, head, shared = footing.network, footing.network.head, footing.shared
     assert head is not None
     features, targets = (network.move(x[rows]) for x in (footing.features, footing.train.targets))
-    centre = network.move(shared.weights.gaussian.mean[head_positions(network)])
+    centre = network.move(centre)
     held, noise = network.move(torch.as_tensor(precision)), shared.readout.noise_variance
 
     def outputs(flat: Tensor) -> Tensor:
@@ -74,10 +76,11 @@ def own_head(footing: Footing) -> Gaussian:
     be shrunk away. So it is scaled to match how much fits to two halves of the rows differ.
     """
     ridge = footing.tuning.prior_precision
-    whole = fit_head(footing, ridge)
+    centre = footing.shared.weights.gaussian.mean[head_positions(footing.network)]
+    whole = fit_head(footing, centre, ridge)
     if len(footing.train) < 2:
         return whole
-    even, odd = (fit_head(footing, ridge / 2, slice(start, None, 2)).mean for start in (0, 1))
+    even, odd = (fit_head(footing, centre, ridge / 2, slice(at, None, 2)).mean for at in (0, 1))
     scale = ((even - odd).square() / 4 / whole.variance).mean()
     return Gaussian(whole.mean, whole.variance * scale.clamp(_LEAST_SCALE, _MOST_SCALE))
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from bayesfed.client.personal import fitting
 from bayesfed.client.personal.cavity import cavity
 from bayesfed.client.personal.footing import Candidate, Footing
-from bayesfed.client.personal.head import fit_head, head_positions, with_head
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.spread import site_sums, widened
 
@@ -29,11 +28,13 @@ def spread(footing: Footing) -> tuple[Tensor, Tensor]:
     other = _TRIAL_SHARE / footing.tuning.prior_precision
     trial = [_TRIAL_INTERCEPT if p is bias else other for p in network.parameters]
     factor = _factor(footing, trial)
-    return site_sums(factor, _fit(footing, factor).weights.gaussian, _sizes(footing), trial)
+    fitted = fitting.under(footing, footing.shared, factor)
+    return site_sums(factor, fitted.weights.gaussian, _sizes(footing), trial)
 
 
 def hierarchical(footing: Footing, variances: Sequence[float]) -> Candidate:
-    return replace(_fit(footing, _factor(footing, variances)), name="hierarchical")
+    fitted = fitting.under(footing, footing.shared, _factor(footing, variances))
+    return replace(fitted, name="hierarchical")
 
 
 def _sizes(footing: Footing) -> list[int]:
@@ -44,13 +45,3 @@ def _factor(footing: Footing, variances: Sequence[float]) -> Gaussian:
     """Only a full covariance can give the site's rows back; a diagonal one counts them twice."""
     others = cavity(footing) if footing.exact else footing.shared.weights.gaussian
     return widened(others, _sizes(footing), variances)
-
-
-def _fit(footing: Footing, factor: Gaussian) -> Candidate:
-    start = footing.shared
-    if not footing.exact and footing.network.head is not None:
-        # An intercept may have far to go, and IVON's steps are short.
-        variance = factor.variance[head_positions(footing.network)]
-        head = fit_head(footing, footing.tuning.temperature / variance)
-        start = with_head(footing, start.name, Gaussian.point(head.mean))
-    return fitting.under(footing, start, factor)

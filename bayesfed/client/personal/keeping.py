@@ -7,7 +7,7 @@ from pathlib import Path
 from bayesfed.client.personal.footing import Candidate, Personal
 from bayesfed.evaluation import conformal
 from bayesfed.evaluation.predictive import Sampler
-from bayesfed.evaluation.saved import LOCAL, POSTERIOR, RESULT, Card, write_posterior
+from bayesfed.evaluation.saved import ALONE, LOCAL, POSTERIOR, RESULT, Card, write_posterior
 from bayesfed.evaluation.scoring import calibrate
 from bayesfed.settings import Settings
 from bayesfed.storage import write_json
@@ -19,7 +19,7 @@ from bayesfed.wire.plan import Result
 def keep(
     folder: Path, personal: Personal, card: Card, network: Network, settings: Settings, held: Rows
 ) -> Result:
-    """Save the personal model and the one from the site's rows alone, calibrated on `held`."""
+    """Save the personal model, the local posterior and the model alone, calibrated on `held`."""
 
     def save(file: str, model: Candidate) -> None:
         sampler = Sampler(network, model.weights, settings.samples, settings.seed)
@@ -30,11 +30,12 @@ def keep(
         }
         write_posterior(folder / file, model.weights, network.layout, card.model_copy(update=own))
 
-    if personal.alone is None:
-        (folder / LOCAL).unlink(missing_ok=True)
-    else:
-        save(LOCAL, personal.alone)
-    save(POSTERIOR, personal.model)
+    models = {ALONE: personal.alone, LOCAL: personal.local, POSTERIOR: personal.model}
+    for file, model in models.items():
+        if model is None:
+            (folder / file).unlink(missing_ok=True)
+        else:
+            save(file, model)
 
     notes, needed = list(personal.notes), conformal.rows_needed(settings.coverage)
     if len(held) < needed:

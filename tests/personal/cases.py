@@ -1,0 +1,100 @@
+"""Small federations, and ways to look inside a finished one."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from bayesfed.client.personal import Candidate, Footing
+from bayesfed.client.workbench import Workbench
+from bayesfed.evaluation.saved import read_posterior
+from bayesfed.wire.jobs import PROTOCOL
+from bayesfed.wire.plan import Plan
+
+HERE = Path(__file__).absolute()
+SMALL = {
+    "data.source": f"{HERE}:blobs",
+    "data.sites": 3,
+    "data.rows": 240,
+    "data.split": "dirichlet:0.5",
+    "model.hidden": "8",
+    "rounds": 2,
+    "samples": 4,
+    "eval-every": 0,
+    "workers": 1,
+}
+
+
+def blobs():
+    source = torch.Generator().manual_seed(0)
+    labels = torch.arange(2400) % 4
+    return 3 * torch.eye(4)[labels] + torch.randn(2400, 4, generator=source), labels
+
+
+def wave():
+    source = torch.Generator().manual_seed(0)
+    x = torch.randn(2400, 3, generator=source)
+    return x, x[:, 0].sin() + 0.3 * torch.randn(2400, generator=source)
+
+
+def pure_noise():
+    """Many inputs and few rows, which a network learns by heart. The noise variance is 1."""
+    source = torch.Generator().manual_seed(0)
+    return torch.randn(400, 40, generator=source), torch.randn(400, generator=source)
+
+
+def uneven():
+    """Sites that train on one row, on three, and on many."""
+    x, y = blobs()
+    return {"one": (x[:1], y[:1]), "few": (x[1:6], y[1:6]), "many": (x[6:126], y[6:126])}
+
+
+def normed(shape, outputs):
+    return nn.Sequential(nn.Linear(*shape, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, outputs))
+
+
+def frozen(shape, outputs):
+    model = normed(shape, outputs)
+    model[:-1].requires_grad_(False)
+    return model
+
+
+def headless(shape, outputs):
+    return nn.Sequential(nn.Linear(*shape, outputs), nn.Tanh())
+
+
+def offset_tables(folder, shifts=(-2.0, 0.0, 1.5), rows=60, classes=False):
+    """One CSV a site, each with its own intercept. Returns the keys and each site's (x, y)."""
+    rng, sites = np.random.default_rng(0), {}
+    folder.mkdir(parents=True)
+    for k, shift in enumerate(shifts):
+        x = rng.normal(size=(rows, 3))
+        y = x @ [1.0, -0.5, 0.2] + shift
+        y = (y > rng.logistic(size=rows)).astype(int) if classes else y + rng.normal(0, 0.5, rows)
+        pd.DataFrame(x, columns=list("abc")).assign(y=y).to_csv(folder / f"s{k}.csv", index=False)
+        sites[f"s{k}"] = x, y
+    keys = {"data.source": "table", "data.path": str(folder), "data.target": "y", "workers": 1}
+    return keys | {"data.standardize": False, "rounds": 4, "eval-every": 0}, sites
+
+
+def saved(run, site, file="posterior"):
+    """The weights and the card of one of a site's models."""
+    weights, _, card = read_posterior(Path(run) / "sites" / site / f"{file}.safetensors")
+    return weights, card
+
+
+def footing(run, site, keys):
+    """What the personalisers of `site` were given."""
+    weights, card = saved(run, site, "global")
+    bench = Workbench(keys, simulation=True)
+    known = {name: getattr(card, name) for name in ("run_id", "settings", "data", "fingerprint")}
+    bench.follow(Plan(protocol=PROTOCOL, **known))
+    rows, shared = bench.rows(site), Candidate("none", weights, card.readout)
+    given = site, bench.settings, bench.trainer, rows.train, rows.select, bench.first
+    return Footing(*given, shared, card.rows, len(rows.train), card.offset_variances)
+
+
+def choices(run):
+    return [entry["personalizer"] for entry in run.summary["sites"].values()]

@@ -1,0 +1,82 @@
+"""What `auto` chooses, and on which rows."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import bayesfed
+from bayesfed.settings import parse
+from bayesfed.tasks.partitions import assign
+from tests.personal.cases import HERE, SMALL, choices, offset_tables, saved
+
+TRAINED = SMALL | {"data.rows": 1200, "data.split": "iid", "rounds": 10, "model.hidden": "16"}
+
+
+@pytest.mark.parametrize("keys", [{}, {"model.kind": "linear", "rounds": 3}])
+def test_under_concept_shift_it_leaves_the_global_model(keys, tmp_path):
+    summary = bayesfed.run(TRAINED | keys | {"data.shift": "concept:3"}, tmp_path).summary
+    assert summary["personal"]["accuracy"] > 0.85 > 0.7 > summary["global_at_sites"]["accuracy"]
+    for entry in summary["sites"].values():
+        assert entry["margin"] > entry["margin_error"] > 0
+
+
+def test_a_small_site_among_its_like_keeps_the_global_model(tmp_path):
+    keys = {"data.sites": 8, "data.rows": 160, "model.kind": "linear", "rounds": 5}
+    run = bayesfed.run(TRAINED | keys, tmp_path)
+    assert choices(run).count("none") >= 6
+
+
+@pytest.mark.parametrize(("split", "choice"), [("classes:2", "label-prior"), ("iid", "none")])
+def test_with_no_rows_held_back_only_the_labels_decide(split, choice, tmp_path):
+    keys = {"data.split": split, "data.sites": 4, "data.validation-fraction": 0}
+    run = bayesfed.run(SMALL | keys, tmp_path)
+    assert choices(run) == [choice] * 4
+    assert run.summary["sites"]["site-000"]["margin"] is None
+
+
+def test_label_prior_is_the_ratio_of_frequencies(tmp_path):
+    keys, sites = offset_tables(tmp_path / "data", (-2.0, 2.0), 2000, classes=True)
+    keys |= {"personalize": "label-prior", "data.test-fraction": 0, "data.validation-fraction": 0}
+    offset = saved(bayesfed.run(keys | {"rounds": 1}, tmp_path / "a"), "s0")[1].readout.logit_offset
+    own, other = (np.bincount(y) for _, y in sites.values())
+    np.testing.assert_allclose(offset, np.log(2 * own / (own + other)), atol=0.02)
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_calibration_and_test_rows_have_no_say(model, tmp_path):
+    keys = offset_tables(tmp_path / "data", rows=80)[0] | {"model.kind": model, "model.hidden": "8"}
+    before = bayesfed.run(keys, tmp_path / "before")
+    for file in (tmp_path / "data").iterdir():
+        uses, table = assign(parse(keys), file.stem, 80, None, False), pd.read_csv(file, dtype=str)
+        table.loc[[*uses.calibrate, *uses.test], "y"] = "9.5"
+        table.to_csv(file, index=False)
+    after = bayesfed.run(keys, tmp_path / "after")
+    assert after.summary["personal"]["rmse"] > 5 * before.summary["personal"]["rmse"]
+    for site in before.summary["sites"]:
+        (first, card), (second, same) = saved(before, site), saved(after, site)
+        torch.testing.assert_close(first.packed(), second.packed(), rtol=0, atol=0)
+        assert card.readout == same.readout
+        assert card.calibration != same.calibration
+
+
+def test_a_network_s_noise_comes_from_rows_it_has_not_seen(tmp_path):
+    keys = {"data.source": f"{HERE}:pure_noise", "data.rows": 400, "data.split": "iid"}
+    keys |= {"method": "fedavg", "lr": 0.01, "model.hidden": "64", "rounds": 8, "local-epochs": 8}
+    run = bayesfed.run(SMALL | keys | {"personalize": "none"}, tmp_path)
+    card = bayesfed.load(run).card
+    fitted, error = card.readout.noise_variance * card.data.target_scale**2, run.summary["global"]
+    assert run.metrics[-1]["noise_variance"] < 0.3 * error["rmse"] ** 2
+    assert fitted == pytest.approx(error["rmse"] ** 2, rel=0.5)
+
+
+def test_the_tradeoff_runs_from_the_global_model_to_the_local_one(tmp_path):
+    run = bayesfed.run(SMALL | {"personalize": "finetune"}, tmp_path)
+    for counts in json.loads((run.path / "details.json").read_text())["sites"].values():
+        tally = counts["tradeoff"]
+        assert len(tally) == 2 * 3 * 5
+        for step, role in ((0, "shared"), (4, "personal")):
+            for figure in ("rows", "nll", "correct"):
+                assert tally[f"own-{figure}.{step}"] == pytest.approx(counts[role][figure])
