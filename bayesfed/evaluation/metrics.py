@@ -18,7 +18,7 @@ ECE_BINS = 15
 LEVEL_BINS = 10
 UNCERTAINTY_BINS_PER_NAT = 16
 UNCERTAINTY_SCORES = {"mutual_information": "information", "entropy": "entropy"}
-"""Each score's histogram, whose bins are equal in the score's logarithm."""
+"""The name of each score's histogram."""
 _LEAST_UNCERTAINTY = 1e-12
 _SCORE_BINS_PER_LOGIT = 100
 _DOUBT_BINS_PER_LOGIT = 12
@@ -98,13 +98,25 @@ def count_in_detail(
 
 
 def count_uncertainty(predictive: Predictive) -> Tally:
-    """A Gaussian's entropy exceeds its noise's by the mutual information, so the two rank alike."""
+    """Scores crowd at zero, and among classes also at their ceiling of log(classes). So bins are
+    equal in a score's logarithm, or in the logit of its share of the ceiling.
+
+    A Gaussian's entropy exceeds its noise's by the mutual information, so the two rank alike.
+    """
     if isinstance(predictive, Normal):
-        scores = dict.fromkeys(("information", "entropy"), predictive.information)
+        places = 2 * [predictive.information.clamp(min=_LEAST_UNCERTAINTY).log()]
     else:
-        scores = {"information": predictive.epistemic, "entropy": predictive.entropy}
-    logs = {name: score.clamp(min=_LEAST_UNCERTAINTY).log() for name, score in scores.items()}
-    return add(binned(name, (log * UNCERTAINTY_BINS_PER_NAT).floor()) for name, log in logs.items())
+        ceiling = math.log(predictive.log_probabilities.shape[1])
+        scores = predictive.epistemic, predictive.entropy
+        places = [(score / ceiling).logit(_LEAST_UNCERTAINTY) for score in scores]
+    named = zip(UNCERTAINTY_SCORES.values(), places, strict=True)
+    return add(binned(name, (place * UNCERTAINTY_BINS_PER_NAT).floor()) for name, place in named)
+
+
+def uncertainty_at(number: int, classes: int) -> float:
+    """The score, in nats, in the middle of a bin. A regression has no `classes`."""
+    odds = math.exp((number + 0.5) / UNCERTAINTY_BINS_PER_NAT)
+    return math.log(classes) * odds / (1 + odds) if classes else odds
 
 
 def _sums(rows: int, values: Mapping[str, Tensor]) -> Tally:

@@ -77,14 +77,21 @@ def test_a_regressions_figures_are_in_the_targets_units():
     assert dict(trust.levels(tally)[0])[0.8] == pytest.approx(found["coverage"])
 
 
-def test_both_scores_and_their_aurocs():
-    familiar, strange = classified(2000, 4)[0], classified(1500, 4, seed=1, sharpness=0.7)[0]
+@pytest.mark.parametrize("scale", [1, 0.05])  # The entropies of the second crowd at log 4.
+def test_both_scores_and_their_aurocs(scale):
+    familiar = scale * classified(2000, 4)[0]
+    strange = scale * classified(1500, 4, seed=1, sharpness=0.7)[0]
     p = torch.cat([familiar, strange], 1).double().softmax(-1).numpy()
     entropy = stats.entropy(p.mean(0), axis=-1)
     information = entropy - stats.entropy(p, axis=-1).mean(0)
     np.testing.assert_allclose(mixed(familiar).entropy, entropy[:2000], atol=1e-12)
     np.testing.assert_allclose(mixed(familiar).epistemic, information[:2000], atol=1e-12)
     counts = [metrics.count_uncertainty(mixed(outputs)) for outputs in (strange, familiar)]
+    bins = metrics.bins_of(counts[1], "entropy")
+    middles = [metrics.uncertainty_at(number, 4) for number in bins]
+    assert np.average(middles, weights=[*bins.values()]) == pytest.approx(
+        entropy[:2000].mean(), 1e-3
+    )
     found = unfamiliar.figures(counts[0] | {"rows": 1500}, counts[1])
     for name, score in (("entropy", entropy), ("mutual_information", information)):
         exact = reference.roc_auc_score(np.arange(3500) >= 2000, score)

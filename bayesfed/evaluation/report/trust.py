@@ -141,7 +141,8 @@ def _unfamiliar(results: Results) -> Chart | None:
     tried = (site["personal"] for site in results.details["sites"].values() if site["unfamiliar"])
     familiar = results.details["global"] if ood["model"] == "global" else metrics.add(tried)
     key = metrics.UNCERTAINTY_SCORES[ood["score"]]
-    both = [metrics.bins_of(tally, key) for tally in (familiar, results.details["unfamiliar"])]
+    tallies, classes = (familiar, results.details["unfamiliar"]), len(results.card.data.classes)
+    both = [_by_logarithm(metrics.bins_of(tally, key), classes) for tally in tallies]
     first, last = min(map(_low_bin, both)), max(map(max, both))
     width = math.ceil((last - first + 1) / _HISTOGRAM_BINS)
     styles = ("familiar", "personal"), ("unfamiliar", "global")
@@ -156,6 +157,16 @@ def _unfamiliar(results: Results) -> Chart | None:
             for (name, style), counts in zip(styles, both, strict=True)
         ],
     )
+
+
+def _by_logarithm(counts: Mapping[int, float], classes: int) -> dict[int, float]:
+    """The same rows in bins that are equally wide on a logarithmic axis."""
+    merged: dict[int, float] = {}
+    for number, rows in counts.items():
+        place = math.log(metrics.uncertainty_at(number, classes))
+        at = math.floor(place * metrics.UNCERTAINTY_BINS_PER_NAT)
+        merged[at] = merged.get(at, 0.0) + rows
+    return merged
 
 
 def _low_bin(counts: Mapping[int, float]) -> int:
