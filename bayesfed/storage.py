@@ -24,6 +24,10 @@ FORMAT = 1
 _LOCK_SECONDS = 2.0
 
 
+class WriteError(RunError):
+    """The disk would not take a file."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a missing permission into an error that names the file."""
@@ -31,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise RunError(f"cannot write {path}: {cause}") from error
+        raise WriteError(f"cannot write {path}: {cause}") from error
 
 
 def sync(path: Path) -> None:

@@ -89,9 +89,18 @@ def rubbish(folder: Path, keys: Keys) -> Iterator[Row]:
     clean = harness.run(keys)
     bad, without = _largest(clean)
     yield _scores("Without the largest site", harness.run(keys | without))
-    for k, (title, fault) in enumerate(rig.RUBBISH.items()):
-        run = _deployed(folder / str(k), keys, list(clean.summary["sites"]), {bad: fault})
-        yield _scores(f"It sends {title}", run)
+    kinds = dict(rig.RUBBISH)
+    boast, turns = kinds.pop("a billion rows"), list(kinds.values())
+
+    def in_turn(message, honest):
+        return turns[(rig.round_of(message) or 0) % len(turns)](message, honest)
+
+    for title, fault in (
+        (f"It sends, in turn: {'; '.join(kinds)}", in_turn),
+        ("It claims a billion rows", boast),
+    ):
+        names = list(clean.summary["sites"])
+        yield _scores(title, _deployed(folder / fault.__name__, keys, names, {bad: fault}))
 
 
 def crowd(folder: Path, sites: int, rounds: int) -> Iterator[Row]:

@@ -15,9 +15,10 @@ from bayesfed.client.training import DivergedError
 from bayesfed.client.workbench import RefusalError, Workbench
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.names import check_site_name
+from bayesfed.storage import WriteError
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
-from bayesfed.wire.jobs import PROTOCOL, USER_MISTAKE
+from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE
 from bayesfed.wire.plan import APPRAISE, CLOSE, HELLO, SURVEY, TRAIN, Greeting, Hello, Plan
 
 log = logging.getLogger("bayesfed")
@@ -45,7 +46,9 @@ class Site:
                 body = self._hello(content) if kind == HELLO else self._work(kind, content)
             except Exception as error:
                 code = USER_MISTAKE if isinstance(error, UserError) else flower.HANDLER_RAISED
-                body = Error(code, self._told(error))
+                body = Error(
+                    DISK_FAULT if isinstance(error, WriteError) else code, self._told(error)
+                )
         return flower.reply(message.metadata, body)
 
     def _work(self, kind: str, content: RecordDict) -> RecordDict:

@@ -18,7 +18,7 @@ from bayesfed.server.grid import BaseGrid
 from bayesfed.settings import Settings
 from bayesfed.wire import flower
 from bayesfed.wire.codec import plain_text
-from bayesfed.wire.jobs import USER_MISTAKE
+from bayesfed.wire.jobs import DISK_FAULT, USER_MISTAKE
 from bayesfed.wire.records import MalformedError
 
 log = logging.getLogger("bayesfed")
@@ -178,6 +178,8 @@ class Courier:
                 errand.waiting[site] = None
             else:
                 errand.failed[site] = plain_text(reply.error.reason or "it failed")
+                if reply.error.code == DISK_FAULT and self._simulation:  # It is our disk too.
+                    raise RunError(f"site {site!r}: {errand.failed[site]}")
                 if reply.error.code == USER_MISTAKE and self._simulation:
                     errand.mistakes += 1
                 elif reply.error.code == USER_MISTAKE and self._ours:

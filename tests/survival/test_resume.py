@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import bayesfed
 from bayesfed.client.state import State
-from bayesfed.errors import UserError
+from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation.saved import read_metrics
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
@@ -166,6 +166,15 @@ def test_a_full_disk_is_named_and_keeps_the_last_round(half, runs, tmp_path):
     assert Checkpoint(half).latest().ledger.round == 2
     bayesfed.run(None, half, resume=True)
     assert_same_run(runs / "whole", half)
+
+
+def test_a_simulation_does_not_go_on_without_a_site_that_cannot_write(half, runs):
+    obstacle = half / "sites/site-001/.dual.safetensors.partial"
+    obstacle.mkdir()
+    with pytest.raises(RunError, match="site 'site-001': cannot write"):
+        bayesfed.run(None, half, resume=True)
+    obstacle.rmdir()
+    assert_same_run(runs / "whole", bayesfed.run(None, half, resume=True).path)
 
 
 def test_a_folder_has_one_server_until_that_is_killed(tmp_path):
