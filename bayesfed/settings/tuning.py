@@ -14,7 +14,7 @@ from bayesfed.settings.keys import Settings
 MAX_FULL_DIMENSION = 2048
 """A full covariance of this side is 32 MiB a message, and a Newton step takes about a second."""
 
-_FISHER = 1.5
+_FISHER = 2.0
 
 
 class Tuning(BaseModel):
@@ -103,7 +103,7 @@ def derive(
         "isotropic_precision": 0.1 * total / temperature,
     }
     if derived["recipe"] == "tuned":
-        derived |= _tuned(settings, total, len(rows), steps)
+        derived |= _tuned(settings, total, len(rows), steps, rounds)
     chosen = {name: getattr(settings, name) for name in derived}
     return Tuning(**derived | {name: v for name, v in chosen.items() if v is not None})
 
@@ -118,7 +118,9 @@ def _recipe(settings: Settings, ivon: bool, classifier: bool) -> str:
     return settings.recipe or ("tuned" if suits and not by_hand else "paper")
 
 
-def _tuned(settings: Settings, total: int, sites: int, steps: float) -> dict[str, float]:
+def _tuned(
+    settings: Settings, total: int, sites: int, steps: float, rounds: int
+) -> dict[str, float]:
     """The constants come from a search on validation rows.
 
     Each value follows those before it, so that one given by hand leaves the rest in proportion.
@@ -126,18 +128,20 @@ def _tuned(settings: Settings, total: int, sites: int, steps: float) -> dict[str
     admm = settings.method == "bayes-admm"
     # R is also the server's gain on the sites' mean move, and a mean over more sites is steadier.
     penalty = settings.penalty or min(16.0, 3 * (sites / 10) ** 0.4)
-    gain = penalty if admm else 1.0
-    temperature = settings.temperature or 0.03
-    hess_init = settings.hess_init or 0.1 * temperature
-    lr = settings.lr or 0.4 * gain * hess_init * (sites / 10) ** 0.1
-    # Over the run, the global precision forgets its past this many times over.
-    forgetting = 18 / (gain * settings.fraction_train) if admm else 4.5
-    return {
+    gain, present = (penalty, settings.fraction_train) if admm else (1.0, 1.0)
+    temperature = settings.temperature or 0.04
+    # Only the duals of the first round's sites hold `hess-init`.
+    hess_init = settings.hess_init or 0.075 * temperature / present
+    lr = settings.lr or 0.4 * gain * hess_init * math.sqrt(present) * (sites / 10) ** 0.1
+    # The farthest that a weight moves in a step: the fewer the steps of a round, the farther.
+    reach = min(0.006, 0.014 / math.sqrt(steps / rounds))
+    values = {
         "lr": lr,
         "temperature": temperature,
-        "prior_precision": max(1.0, total / 1000),
+        "prior_precision": max(1.0, total / 3000),
         "penalty": penalty,
         "hess_init": hess_init,
-        "beta2": 1 - min(0.05, forgetting / steps),
-        "clip": 0.0022 / lr,
+        "beta2": 1 - min(0.01, (20 / gain if admm else 5) / steps),
+        "clip": reach / lr,
     }
+    return values | {"damping": min(1.6, present**-0.25)} if admm else values
