@@ -13,13 +13,15 @@ from benchmarks import baseline, harness
 from benchmarks.harness import Keys
 from examples.diabetes.run import prepare as diabetes
 
-IMAGES = ("skew10", "two-class10", "two-class10-partial", "skew100", "cnn200")
+IMAGES = ("skew10", "skew10-short", "two-class10", "two-class10-partial", "skew100", "cnn200")
 SMALL = ("digits", "heart", "diabetes")
 ALL_ROWS = {"data.validation-fraction": 0}
 
 
 def keys_of(name: str, given: Any) -> Keys:
     match name:
+        case "skew10-short":
+            return harness.case("skew10", given.splits) | {"rounds": 15}
         case "two-class10-partial":
             partial = {"fraction-train": 0.3, "rounds": 100}
             return harness.case("two-class10", given.splits) | partial
