@@ -46,7 +46,7 @@ def closed_again(keys: Keys, personalize: str) -> dict[str, Any]:
 
 def shifts(given: argparse.Namespace) -> None:
     """Own accuracy / own NLL / worst tenth of sites / accuracy on the common test set."""
-    short = {"rounds": 3 if given.quick else 20, "samples": 8}
+    short = {"rounds": 3 if given.quick else 20, "samples": 8, "model.hidden": "100"}
 
     def cell(own: dict[str, float], common: dict[str, float] | None) -> str:
         parts = [f"{own['accuracy']:.1%}", f"{own['nll']:.2f}"]

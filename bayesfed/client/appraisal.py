@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from bayesfed.client import review
 from bayesfed.client.personal import Candidate
 from bayesfed.client.personal.blending import STEPS, blend
+from bayesfed.client.personal.footing import QUICK_SAMPLES
 from bayesfed.client.workbench import Workbench
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
@@ -49,7 +51,8 @@ def appraisal(site: str, bench: Workbench, folder: Path, sites: int) -> Appraisa
     models = {r: read_posterior(folder / f) for r, f in files.items() if (folder / f).exists()}
     settings, network = bench.settings, bench.network
     samplers = {
-        r: Sampler(network, m[0], settings.samples, settings.seed) for r, m in models.items()
+        role: Sampler(network, weights, int(card.settings["samples"]), settings.seed)
+        for role, (weights, _, card) in models.items()
     }
     cards = {role: model[2] for role, model in models.items()}
     tallies: dict[str, list[Tally]] = {role: [] for role in (*models, "differences")}
@@ -76,7 +79,11 @@ def appraisal(site: str, bench: Workbench, folder: Path, sites: int) -> Appraisa
         local = Candidate("local", weights, card.readout)
         counts["tradeoff"] = tradeoff(bench, shared, local, test, common, sites)
     if common is not None:
-        counts["common"] = glance(samplers["personal"], cards["personal"].readout, common)
+        # With no global model this is the run's main figure, and otherwise an aside.
+        samples = min(settings.samples, QUICK_SAMPLES) if "shared" in models else settings.samples
+        counts["common"] = glance(
+            replace(samplers["personal"], samples=samples), cards["personal"].readout, common
+        )
     readout = cards["personal"].readout
     counts["unfamiliar"] = review.count_unfamiliar(bench, samplers["personal"], readout, sites)
     return Appraisal(**counts)

@@ -125,22 +125,15 @@ class Revisit:
         local, card = self._local()
         assert self._home is not None
         model = projection(self._shared, local, parse(self._keys))
-        unchanged = model.weights is local.weights
         update = {
             "settings": self._keys,
             "readout": model.readout,
-            "calibration": card.calibration if unchanged else {},
             "personalizer": model.name,
         }
         card = card.model_copy(update=update)
         write_posterior(folder / POSTERIOR, model.weights, self._layout, card)
         note = f"its sets and intervals carry no guarantee until it is calibrated: {_GIVE_DATA}"
-        result = Result(
-            personalizer=model.name,
-            strength=model.strength,
-            calibration_rows=round(sum(card.calibration.values())),
-            notes=[] if unchanged else [note],
-        )
+        result = Result(personalizer=model.name, strength=model.strength, notes=[note])
         told = result.model_dump(exclude={"calibration"})
         write_json(folder / RESULT, told | {"tradeoff": self._stored_sweep()})
         with writing(folder):

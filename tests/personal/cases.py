@@ -24,6 +24,7 @@ SMALL = {
     "samples": 4,
     "eval-every": 0,
     "workers": 1,
+    "threads": 1,
 }
 
 

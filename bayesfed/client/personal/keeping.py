@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bayesfed.client.personal.footing import Candidate, Personal
+from bayesfed.client.personal.footing import QUICK_SAMPLES, Candidate, Personal
 from bayesfed.evaluation import conformal
 from bayesfed.evaluation.predictive import Sampler
 from bayesfed.evaluation.saved import ALONE, LOCAL, POSTERIOR, RESULT, Card, write_posterior
@@ -19,23 +19,24 @@ from bayesfed.wire.plan import Result
 def keep(
     folder: Path, personal: Personal, card: Card, network: Network, settings: Settings, held: Rows
 ) -> Result:
-    """Save the personal model, the local posterior and the model alone, calibrated on `held`."""
+    """Save the site's models. Those that are used for prediction are calibrated on `held`."""
 
-    def save(file: str, model: Candidate) -> None:
-        sampler = Sampler(network, model.weights, settings.samples, settings.seed)
+    def save(file: str, model: Candidate | None, samples: int, rows: Rows | None) -> None:
+        if model is None:
+            (folder / file).unlink(missing_ok=True)
+            return
+        sampler = Sampler(network, model.weights, samples, settings.seed)
         own = {
+            "settings": card.settings | {"samples": samples},
             "readout": model.readout,
-            "calibration": calibrate(sampler, model.readout, held),
+            "calibration": calibrate(sampler, model.readout, rows) if rows else {},
             "personalizer": model.name,
         }
         write_posterior(folder / file, model.weights, network.layout, card.model_copy(update=own))
 
-    models = {ALONE: personal.alone, LOCAL: personal.local, POSTERIOR: personal.model}
-    for file, model in models.items():
-        if model is None:
-            (folder / file).unlink(missing_ok=True)
-        else:
-            save(file, model)
+    save(ALONE, personal.alone, min(QUICK_SAMPLES, settings.samples), held)
+    save(LOCAL, personal.local, settings.samples, None)
+    save(POSTERIOR, personal.model, settings.samples, held)
 
     notes, needed = list(personal.notes), conformal.rows_needed(settings.coverage)
     if len(held) < needed:
