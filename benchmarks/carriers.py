@@ -1,6 +1,6 @@
 """Seconds a round of one small run on each of the four carriers, all on this machine.
 
-    python -m benchmarks.carriers [--sites 2] [--rounds 5]
+    python -m benchmarks.carriers [--sites 2] [--rounds 4]
 
 The training is next to nothing, so the figures are the carriers' own cost. A round is the median
 of those after the first; the whole run counts from the start of the first process.
@@ -78,7 +78,7 @@ def measure(name: str, keys: Keys, out: Path, first: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sites", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     given = parser.parse_args()
     keys = KEYS | {"data.sites": given.sites, "rounds": max(2, given.rounds)}
     header = ["Carrier", "A round, s", "The whole run, s", "Largest gap to `local`", "Load"]
