@@ -129,6 +129,7 @@ def tradeoff(results: Results) -> Section | None:
     text = (
         "Projection moves the global posterior (0%) towards the one from a site's own rows (100%)."
         " It trades skill on everyone's cases for fit to the site's own. These curves are on"
-        " held-out rows, and chose nothing."
+        " held-out rows and chose nothing. They are rougher than the scores above, and their ends"
+        " need not match them."
     )
     return Section("The projection trade-off", [text], charts) if any(charts) else None

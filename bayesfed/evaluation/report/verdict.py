@@ -13,9 +13,9 @@ from bayesfed.evaluation.report.results import TONES, Difference, Results
 from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
 
 _HEADLINES: dict[Tone, str] = {
-    "good": "Yes: the federation beats going alone.",
-    "bad": "No: going alone did better.",
-    "unclear": "Not clearly: the difference from going alone is within chance.",
+    "good": "Yes: the federation beats going alone",
+    "bad": "No: going alone did better",
+    "unclear": "Not clearly: the difference from going alone is within chance",
 }
 
 
@@ -69,13 +69,19 @@ def _worth(results: Results) -> tuple[Tone, str, list[str]]:
     reasons = [f"On {counted(joined['rows'], 'held-out row')}, {', and '.join(told)}."]
     if len(paired) > 1:
         tones = Counter(_tone(_differences(results, counts)) for counts in paired)
-        parts = [f"{words} at {tones[tone]:,}" for tone, words in TONES.items() if tones[tone]]
-        reasons.append(f"Of {len(paired):,} sites, joining is {'; '.join(parts)}.")
+        parts = [
+            f"{words} at {'each' if tones[tone] == len(paired) else format(tones[tone], ',')}"
+            for tone, words in TONES.items()
+            if tones[tone]
+        ]
+        reasons.append(f"Taking the {len(paired):,} sites one by one, it is {'; '.join(parts)}.")
     if all(difference.margin == 0 for difference in differences):
         return "unclear", "No gain: the model trained alone was chosen.", reasons
     if {difference.tone for difference in differences} == {"good", "bad"}:
         return "unclear", "In part: better than going alone by one measure, worse by one.", reasons
-    return _tone(differences), _HEADLINES[_tone(differences)], reasons
+    tone, clear = _tone(differences), [d.figure for d in differences if d.tone != "unclear"]
+    only = f" in {TITLES[clear[0]]}" if len(clear) == 1 else ""
+    return tone, f"{_HEADLINES[tone]}{only}.", reasons
 
 
 def _unanswered(results: Results) -> tuple[str, list[str]]:
