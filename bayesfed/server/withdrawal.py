@@ -67,6 +67,11 @@ def _account(federation: Federation, site: str, out: Path) -> str:
             how += f" (its last round moved the mean by {moved:.1g})"
     else:
         how = "approximate, since the model is not conjugate: further rounds reduce what is left"
+    if settings.family != "full" and not federation.network.linear:
+        how += (
+            ". In a network the subtraction can overshoot and cost most of the accuracy: train on"
+            " and check the figures before any use, or else train afresh"
+        )
     remains = ["the agreed columns and classes, with their counts", "the derived settings"]
     remains += ["the shared scaling of inputs and targets"] if settings.data_standardize else []
     remains += ["the learned noise variance"] if regression and not settings.noise_variance else []

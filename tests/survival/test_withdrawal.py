@@ -75,6 +75,7 @@ def test_the_others_go_on_and_the_site_cannot_come_back(tmp_path):
 def test_an_approximate_removal_says_so_and_what_remains(tmp_path):
     account = withdraw(bayesfed.run(QUICK, tmp_path / "old").path, "site-001", tmp_path / "new")
     assert "approximate" in account
+    assert "can overshoot" in account
     assert "the shared scaling" in account
     assert bayesfed.load(tmp_path / "new").predict(np.zeros((2, 64))).probabilities.shape == (2, 10)
 
