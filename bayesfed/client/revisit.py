@@ -38,6 +38,7 @@ from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Closing, Plan, Result
 
 _KNOBS = ("projection.lambda", "projection.radius")
+_IMPLIES = dict.fromkeys((*_KNOBS, "projection.metric"), "projection") | {"prior.beta": "prior"}
 _GIVE_DATA = "give the site's data keys, such as data.path=FILE or the run's config.toml"
 
 
@@ -202,7 +203,6 @@ def _keys(
     keys |= card.settings
     if any(key in given for key in _KNOBS):
         keys |= dict.fromkeys(_KNOBS, "auto")
-    changed = set()
     for key, value in given.items():
         if KEYS[key].owner != "server" or keys[key] == OWN:
             continue
@@ -210,12 +210,15 @@ def _keys(
         free = key.startswith(CLOSING_KEYS) and key != "logit-scale"
         if free or (key.startswith("data.") and not (took_part and keys[key] != "")):
             keys[key] = value
-            changed |= set() if value == "auto" else {key.partition(".")[0]}
         elif value not in ("auto", keys[key]):
             raise UserError(f"{key} was {keys[key]!r} in training, and cannot become {value!r} now")
-    if "personalize" not in given:
-        meant = [name for name in ("projection", "prior", "finetune") if name in changed]
-        keys["personalize"] = meant[0] if meant else "auto" if has_data else "projection"
+    if given.get("personalize", "auto") == "auto":
+        # A whole config.toml names every knob, and then only one that has been turned counts.
+        turned = [key for key in given if key in _IMPLIES and keys[key] != "auto"]
+        if "personalize" in given:
+            turned = [key for key in turned if keys[key] != card.settings.get(key)]
+        rest = "auto" if has_data or "personalize" in given else "projection"
+        keys["personalize"] = _IMPLIES[turned[-1]] if turned else rest
     parse(keys)
     return keys
 

@@ -93,7 +93,7 @@ def test_taking_rows_out_agrees_with_fitting_without_them(kind, tmp_path):
         rest = ground.train.take(torch.arange(rows)[torch.arange(rows) != row])
         slow.append(nll(fitting.alone(replace(ground, train=rest)), row[None]))
         seen.append(nll(whole, row[None]))
-    error, optimism = ((torch.cat(slow) - other).abs().mean() for other in (quick, torch.cat(seen)))
+    error, optimism = ((torch.cat(slow) - other).mean().abs() for other in (quick, torch.cat(seen)))
     assert error < (1e-8 if kind == "regression" else optimism / 3)
 
 

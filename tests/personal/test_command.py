@@ -74,10 +74,12 @@ def test_the_sweep_needs_no_data_and_outlives_a_turn_of_the_knob(run, call):
 def test_with_data_it_repeats_the_closing_and_calibrates(run, finished, call):
     assert call("personalize", run, run / "config.toml", "--site", "s2")[0] == 0
     assert_same_posterior(run / "sites/s2", finished / "run/sites/s2")
-    data = f"data.path={finished / 'data'}"
-    assert call("personalize", run, data, "projection.lambda=3", "--site", "s2")[0] == 0
+    assert (
+        call("personalize", run, run / "config.toml", "projection.lambda=3", "--site", "s2")[0] == 0
+    )
     model = bayesfed.load(run, "s2")
     assert (model.card.personalizer, model.calibration_note()) == ("projection", None)
+    assert model.card.settings["personalize"] == "projection"
 
 
 def test_a_site_that_took_no_part_needs_only_the_exported_posterior(run, finished, tmp_path, call):

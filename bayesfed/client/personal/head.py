@@ -81,7 +81,7 @@ def own_head(footing: Footing) -> Gaussian:
     if len(footing.train) < 2:
         return whole
     even, odd = (fit_head(footing, centre, ridge / 2, slice(at, None, 2)).mean for at in (0, 1))
-    scale = ((even - odd).square() / 4 / whole.variance).mean()
+    scale = (even - odd).square().sum() / 4 / whole.variance.sum()
     return Gaussian(whole.mean, whole.variance * scale.clamp(_LEAST_SCALE, _MOST_SCALE))
 
 
