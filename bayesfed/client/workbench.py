@@ -19,6 +19,7 @@ from bayesfed.tasks.sources import SiteRows, Source, open_source
 from bayesfed.wire.plan import Plan
 
 _WIDE_LAYER = 1024
+_MANY_WEIGHTS = 250_000
 
 
 class RefusalError(UserError):
@@ -31,10 +32,16 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def thread_count(settings: Settings) -> int:
-    """One for a small model, which more would slow down; else this process's share of the cores."""
-    narrow = max(map(int, settings.model_hidden.split(","))) <= _WIDE_LAYER
-    small = narrow and settings.model_kind in ("auto", "linear", "mlp", "cnn")
+def thread_count(settings: Settings, network: Network | None = None) -> int:
+    """One for a small model, which more would slow down; else this process's share of the cores.
+
+    Without the `network`, a model of the user's own counts as large.
+    """
+    if settings.model_kind in ("auto", "linear", "mlp", "cnn"):
+        small = max(map(int, settings.model_hidden.split(","))) <= _WIDE_LAYER
+    else:
+        sizes = [p.numel() for p in network.module.parameters()] if network else [_MANY_WEIGHTS]
+        small = sum(sizes) < _MANY_WEIGHTS
     return settings.threads or (1 if small else max(1, cores() // (settings.workers or 1)))
 
 
@@ -70,7 +77,7 @@ class Workbench:
         self._plan, self._rows = None, {}
         try:
             self.settings = at_site(plan.settings, self.own)
-            torch.set_num_threads(thread_count(self.settings))
+            torch.set_num_threads(1)
             device = choose_device(self.settings.device)
         except UserError as error:
             raise RefusalError(str(error)) from None
@@ -80,6 +87,7 @@ class Workbench:
                 raise RefusalError(
                     "its model differs from the server's, in shape or in frozen weights"
                 )
+            torch.set_num_threads(thread_count(self.settings, self.network))
             self.trainer, self.first = Trainer(self.network, self.settings), self.network.weights()
         if not self.simulation:  # There the server has checked it.
             unfamiliar.check(self.settings, plan.data)

@@ -61,7 +61,7 @@ def conduct(
             log.info("the run in %s has finished already", out)
             return
         venue = _venue(keys, out, saved, simulation)
-        with _threads(thread_count(venue.settings)), engine(venue) as grid:
+        with _threads(1), engine(venue) as grid:
             _hold(venue, folder, grid, saved, watch)
 
 
@@ -121,6 +121,7 @@ def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watc
             directory.refused.setdefault(site, "the data no longer has that site")
     directory.strict = simulation
     federation = Federation(folder, saved, shelf, venue.bench)
+    torch.set_num_threads(thread_count(federation.settings, federation.network))
     federation.commit()
     if ours:
         ours.limit_replies(federation.method.reply_bytes + _CLOSING_BYTES)

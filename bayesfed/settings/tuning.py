@@ -100,7 +100,7 @@ def derive(
         "hess_init": 0.1,
         "beta2": 1 - min(0.01, 1.5 / steps),
         "clip": 0.1,
-        "isotropic_precision": 0.1 * total / temperature,
+        "isotropic_precision": (0.02 if linear else 0.1) * total / temperature,
     }
     if derived["recipe"] == "tuned":
         derived |= _tuned(settings, total, len(rows), steps, rounds)
