@@ -69,7 +69,7 @@ def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: 
     settings = parse(keys)
     choose_device(settings.device)
     board.check(settings)
-    unfamiliar.check(settings, saved and saved.data)
+    unfamiliar.check(settings, saved.data if saved else None)
     if not simulation:
         if settings.method == "pooled":
             raise UserError("method=pooled needs every site's rows, so only `bayesfed run` has it")

@@ -14,7 +14,14 @@ from bayesfed.wire.records import MalformedError
 _BIN = re.compile(r"-?[0-9]{1,6}")
 _SCORE_BINS = 6000
 _SLACK = 1e-6
-_ROWS = ("correct", "covered", "true-positive", "true-negative", "positive", "negative")
+_ROWS: tuple[str, ...] = (
+    "correct",
+    "covered",
+    "true-positive",
+    "true-negative",
+    "positive",
+    "negative",
+)
 _ROWS += ("bin-rows", "bin-correct", "doubt-rows", "level-rows", "information", "entropy")
 """Sums and histograms that count each row once at most."""
 _AMOUNTS = ("nll-squared", "squared-error", "width", "set-size", "doubt-error", "brier")
