@@ -85,15 +85,17 @@ def test_taking_rows_out_agrees_with_fitting_without_them(kind, tmp_path):
     quick = draws.predictive(whole.readout).nll(ground.train.targets[:12])
 
     def nll(model, row):
-        ((draws, target),) = ground.sampler(model.weights).over(ground.train.take(row))
-        return draws.predictive(model.readout).nll(target)
+        """With nothing taken out, and the same draws."""
+        terms = Terms(ground, model.weights.gaussian, model.readout.noise_variance)
+        draws = terms.left_out(torch.zeros(rows).double(), 12)
+        return draws.predictive(model.readout).nll(ground.train.targets[:12])[row]
 
     slow, seen = [], []
     for row in torch.arange(12):
         rest = ground.train.take(torch.arange(rows)[torch.arange(rows) != row])
         slow.append(nll(fitting.alone(replace(ground, train=rest)), row[None]))
         seen.append(nll(whole, row[None]))
-    error, optimism = ((torch.cat(slow) - other).mean().abs() for other in (quick, torch.cat(seen)))
+    error, optimism = ((torch.cat(slow) - other).abs().mean() for other in (quick, torch.cat(seen)))
     assert error < (1e-8 if kind == "regression" else optimism / 3)
 
 

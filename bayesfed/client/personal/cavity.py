@@ -67,8 +67,11 @@ class Terms:
             noise, shares = nodes[:, None], shares / shares.sum()
         else:
             source = generator(self._footing.settings.seed, "left out")
-            noise = torch.randn(_PAIRS, outputs, generator=source, dtype=torch.float64)
-            noise, shares = torch.cat([noise, -noise]), noise.new_full((2 * _PAIRS,), 0.5 / _PAIRS)
+            pairs = max(_PAIRS, 2 * outputs)
+            noise = torch.randn(pairs, outputs, generator=source, dtype=torch.float64)
+            # Every row meets these few draws, so their covariance must be exactly the identity.
+            noise = torch.linalg.qr(noise).Q * pairs**0.5
+            noise, shares = torch.cat([noise, -noise]), noise.new_full((2 * pairs,), 0.5 / pairs)
         drawn = []
         for rows, inputs in self._layer.chunks(self._rule.points):
             if rows.start >= most:
