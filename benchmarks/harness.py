@@ -22,8 +22,6 @@ Keys = dict[str, Any]
 RESULTS = Path(os.environ.get("BAYESFED_RESULTS", Path(__file__).parent / "results"))
 WORKERS: Keys = {"workers": os.environ.get("BAYESFED_WORKERS", "auto")}
 
-logging.getLogger("bayesfed").setLevel(logging.ERROR)
-
 _FASHION = {"data.source": "fashion-mnist"}
 _SKEW = {**_FASHION, "data.split": "dirichlet:0.5", "data.size-skew": 1}
 CASES: dict[str, Keys] = {
@@ -34,6 +32,8 @@ CASES: dict[str, Keys] = {
 
 
 def options(description: str | None) -> argparse.ArgumentParser:
+    """The options of every script, which also keeps the runs' warnings out of its table."""
+    logging.getLogger("bayesfed").setLevel(logging.ERROR)
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="one seed and a few rounds")
     parser.add_argument("--splits", type=Path, help="a folder of CASE.json to use as the splits")

@@ -32,8 +32,8 @@ def data() -> list[dict[str, object]]:
     """One dict a row: the model's keyword arguments, and the label."""
     tokenizer, rows = AutoTokenizer.from_pretrained(PRETRAINED), []
     for package in PACKAGES:
-        for text in _docstrings(package)[:200]:
-            tokens = tokenizer(text, max_length=24, padding="max_length", truncation=True)
+        for text in _docstrings(package)[:120]:
+            tokens = tokenizer(text, max_length=16, padding="max_length", truncation=True)
             inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}
             rows.append({**inputs, "label": package})
     return rows
