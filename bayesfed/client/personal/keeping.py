@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bayesfed.client.personal.footing import QUICK_SAMPLES, Candidate, Personal
+from bayesfed.client.personal.footing import Candidate, Personal
 from bayesfed.evaluation import conformal
 from bayesfed.evaluation.predictive import Sampler
 from bayesfed.evaluation.saved import ALONE, LOCAL, POSTERIOR, RESULT, Card, write_posterior
@@ -21,20 +21,19 @@ def keep(
 ) -> Result:
     """Save the site's models. Those that are used for prediction are calibrated on `held`."""
 
-    def save(file: str, model: Candidate | None, samples: int, rows: Rows | None) -> None:
+    def save(file: str, model: Candidate | None, rows: Rows | None) -> None:
         if model is None:
             (folder / file).unlink(missing_ok=True)
             return
-        sampler = Sampler(network, model.weights, samples, settings.seed)
+        sampler = Sampler(network, model.weights, settings.samples, settings.seed)
         own = {
-            "settings": card.settings | {"samples": samples},
             "readout": model.readout,
             "calibration": calibrate(sampler, model.readout, rows) if rows else {},
             "personalizer": model.name,
         }
         write_posterior(folder / file, model.weights, network.layout, card.model_copy(update=own))
 
-    save(ALONE, personal.alone, min(QUICK_SAMPLES, settings.samples), held)
+    save(ALONE, personal.alone, min(settings.samples), held)
     save(LOCAL, personal.local, settings.samples, None)
     save(POSTERIOR, personal.model, settings.samples, held)
 
