@@ -33,9 +33,9 @@ def keep(
         }
         write_posterior(folder / file, model.weights, network.layout, card.model_copy(update=own))
 
-    save(ALONE, personal.alone, min(settings.samples), held)
-    save(LOCAL, personal.local, settings.samples, None)
-    save(POSTERIOR, personal.model, settings.samples, held)
+    save(ALONE, personal.alone, held)
+    save(LOCAL, personal.local, None)
+    save(POSTERIOR, personal.model, held)
 
     notes, needed = list(personal.notes), conformal.rows_needed(settings.coverage)
     if len(held) < needed:
