@@ -32,7 +32,9 @@ def test_debians_fashion_mnist_has_the_checksums_of_the_download():
     assert np.bincount(labels).tolist() == [6000] * 10
 
 
-@pytest.mark.parametrize("content", [b"", IDX[:-1], IDX + b"x", gzip.compress(IDX)[:-5], b"a,b\n"])
+@pytest.mark.parametrize(
+    "content", [b"", IDX[:-1], IDX + b"x", gzip.compress(IDX, mtime=0)[:-5], b"a,b\n"]
+)
 def test_a_broken_idx_file_is_refused(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(UserError, match="file"):
