@@ -109,6 +109,7 @@ def test_it_fits_a_regression_and_learns_its_noise(method, tmp_path):
 def test_it_trains_a_model_with_batch_norm_and_idle_parts(method, tmp_path):
     factory = "tests/runs/own.py:awkward"
     keys = QUICK | {"method": method, "model.kind": factory, "personalize": "auto"}
+    keys |= {"lr": 0.01, "local-epochs": 4} if method == "pfedbayes" else {}
     run = bayesfed.run(keys, tmp_path)
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
     saved = posterior(model_folder(run))

@@ -9,6 +9,7 @@ from tests.support import QUICK, posterior
 
 OWN = "tests/runs/own.py"
 TOKENS = QUICK | {"data.source": f"{OWN}:tokens", "model.kind": f"{OWN}:Bag", "rounds": 8}
+TOKENS |= {"batch-size": 8, "local-epochs": 3}
 
 
 def test_dict_batches_reach_the_model_as_keywords(tmp_path):
@@ -59,10 +60,10 @@ def test_a_mistake_is_named_and_leaves_the_folder_free(keys, message, tmp_path):
     assert bayesfed.run(QUICK | {"rounds": 1}, tmp_path).summary["rounds"] == 1
 
 
-@pytest.mark.parametrize("kind", ["linear", "cnn", "resnet20"])
-def test_built_in_models_train(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "rows"), [("linear", 900), ("cnn", 90), ("resnet20", 90)])
+def test_built_in_models_train(kind, rows, tmp_path):
     run = bayesfed.run(
-        QUICK | {"model.kind": kind, "family": "diagonal", "data.rows": 90}, tmp_path
+        QUICK | {"model.kind": kind, "family": "diagonal", "data.rows": rows}, tmp_path
     )
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
 
