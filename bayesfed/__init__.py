@@ -6,6 +6,7 @@ bayesfed.load("runs/a").predict(x)
 
 import importlib
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bayesfed.errors import BayesfedError, RunError, UserError
@@ -21,6 +22,9 @@ os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Huge pages for torch's large tensors, which are otherwise slower to allocate than to fill.
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def __getattr__(name: str) -> Any:

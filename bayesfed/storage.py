@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import safetensors
-import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
@@ -22,6 +22,14 @@ FORMAT = 1
 """The version of every JSON document and tensor file that bayesfed writes."""
 
 _LOCK_SECONDS = 2.0
+_SAFETENSORS_TYPES = {
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+}
 
 
 class WriteError(RunError):
@@ -33,9 +41,8 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a missing permission into an error that names the file."""
     try:
         yield
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise WriteError(f"cannot write {path}: {cause}") from error
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def sync(path: Path) -> None:
@@ -119,6 +126,8 @@ def _versioned(text: str, path: Path) -> dict[str, Any]:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a tensor of any dtype, without a copy where it is dense and on the CPU."""
+    if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.ndim == 1:  # the usual, quickly
+        return np.ascontiguousarray(tensor.detach().numpy()).view(np.uint8).data
     dense = tensor.detach().cpu().contiguous()
     # Not `reshape`: under two elements any stride counts as contiguous, and `view` needs 1.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
@@ -135,29 +144,57 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_tensors(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    about: Mapping[str, Any] | None = None,
-    durable: bool = True,
-) -> str:
-    """Write a safetensors file with `about` and a checksum in its header; return the checksum."""
-    dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    checksum = digest(dense)
-    header = json.dumps({"format": FORMAT, "checksum": checksum, **(about or {})})
-    with replacing(path, durable) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would ignore the umask
-        safetensors.torch.save_file(dense, partial, {"bayesfed": header})
-        partial.chmod(mode)
+    path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any] | None = None
+) -> None:
+    """Write a safetensors file with `about` and a checksum in its header."""
+    with replacing(path) as partial:
+        _save(partial, tensors, about or {})
+
+
+def create_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
+    """The same for a new file that counts only once it is synced and named; returns its digest."""
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return _save(path, tensors, {})
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> str:
+    """The library's writer ignores the umask, and takes longer than a small model's round."""
+    checksum = digest(tensors)
+    ours = json.dumps({"format": FORMAT, "checksum": checksum, **about})
+    header: dict[str, Any] = {"__metadata__": {"bayesfed": ours}}
+    names, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0
+    for name in names:  # The widest types come first, so that each lies aligned.
+        tensor = tensors[name]
+        if tensor.dtype not in _SAFETENSORS_TYPES:
+            raise UserError(f"{name!r} cannot be saved, since it is {tensor.dtype}")
+        header[name] = {
+            "dtype": _SAFETENSORS_TYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [end, end := end + tensor.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(raw_bytes(tensors[name]))
     return checksum
 
 
-def read_tensors(path: Path, verify: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors of a file from `write_tensors`, and its header."""
+def read_tensors(
+    path: Path, verify: bool = True, prefix: str = ""
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a file of ours whose names have the `prefix`, without it; and its header."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = _versioned((file.metadata() or {}).get("bayesfed", "{}"), path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
     except FileNotFoundError:
         raise UserError(f"{path} is missing") from None
     except (OSError, safetensors.SafetensorError) as error:

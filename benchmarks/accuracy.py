@@ -63,8 +63,8 @@ def rows(name: str, given: Any) -> Iterator[list[str]]:
         results = [baseline.stopped_early(keys | seed | choice) for seed in seeds]
         label = f"FedAvg, lr {choice['lr']:g}, decay {choice.get('weight-decay', 0):g}"
         yield [name, label, *cells([result["plain"] for result in results])]
-        if name != "diabetes":
-            yield [name, "the same, temperature-scaled", *cells([r["scaled"] for r in results])]
+        scaled = "noise fitted" if "rmse" in results[0]["plain"] else "temperature-scaled"
+        yield [name, f"the same, {scaled}", *cells([result["scaled"] for result in results])]
 
 
 def main() -> None:

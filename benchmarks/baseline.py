@@ -1,12 +1,24 @@
 """FedAvg as a careful user would run it: tuned, and stopped early, on validation rows."""
 
+import contextlib
 import json
+import math
 import shutil
 from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import bayesfed
+from bayesfed.client.workbench import Workbench
+from bayesfed.evaluation import metrics
+from bayesfed.evaluation.predictive import Readout, Sampler
+from bayesfed.evaluation.scoring import best_readout, glance, scale_curve
+from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
+from bayesfed.server.federation import plan_of
+from bayesfed.strategies.base import GLOBAL
+from bayesfed.tasks.rows import Rows
 from benchmarks import harness
 from benchmarks.harness import Keys
 
@@ -14,42 +26,62 @@ DECAYS = (0.1, 1.0)
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 
 
+class Judge:
+    """Scores each round on every site's held-back rows, those of absent sites too."""
+
+    def __init__(self, keys: Keys, folder: Path) -> None:
+        self._bench, self._checkpoint = Workbench(keys, simulation=True), Checkpoint(folder)
+        self.nll, self.round = math.inf, 0
+
+    @cached_property
+    def _sites(self) -> list[str]:
+        return self._bench.source(self._bench.settings).site_names()
+
+    @cached_property
+    def _held(self) -> Rows:
+        rows = map(self._bench.rows, self._sites)
+        return Rows.join([part for own in rows for part in (own.select, own.calibrate)])
+
+    def watch(self, line: Mapping[str, Any], rounds: int) -> None:
+        saved = self._checkpoint.latest()
+        assert saved is not None
+        self._bench.follow(plan_of(saved))
+        weights = Weights.from_packed(self._checkpoint.shelf(0, saved)[GLOBAL])
+        sampler = Sampler(self._bench.network, weights, 1, 0)
+        readout = Readout(noise_variance=saved.ledger.noise_variance)
+        nll = metrics.figures(glance(sampler, readout, self._held))["nll"]
+        if nll < self.nll:
+            self.nll, self.round, self._best = nll, line["round"], (sampler, readout)
+        if line["round"] == rounds:
+            raise harness.DoneError
+
+    def verdict(self) -> dict[str, Any]:
+        """The best round's test figures, as it is and with a fitted temperature or noise."""
+        (sampler, plain), bench = self._best, self._bench
+        schema = bench.network.schema
+        curve = scale_curve(sampler, plain, self._held)
+        scaled = best_readout(curve, plain, schema.task == "regression")
+        test = bench.source(bench.settings).common_test(schema)
+        test = test or Rows.join([bench.rows(site).test for site in self._sites])
+        return {"nll": self.nll, "round": self.round} | {
+            name: metrics.figures(glance(sampler, readout, test))
+            for name, readout in (("plain", plain), ("scaled", scaled))
+        }
+
+
 def stopped_early(keys: Keys) -> dict[str, Any]:
     """The round with the least validation NLL, and its test figures `plain` and `scaled`."""
-    keys = keys | {"method": "fedavg", "personalize": "none", "eval-rows": 1, "logit-scale": 1}
+    keys = keys | {"method": "fedavg", "eval-every": 0}
     folder = harness.folder_for([keys, "stopped early"])
-    result = folder / "result.json"
+    result = folder.with_suffix(".json")
     if not result.exists():
         shutil.rmtree(folder, ignore_errors=True)
-        best = {"nll": float("inf"), "round": 0}
-
-        def keep_best(line: Mapping[str, Any], rounds: int) -> None:
-            """Sites score the model that they receive, whose round the checkpoint still holds."""
-            if line.get("validation", best)["nll"] < best["nll"]:
-                best.update(nll=line["validation"]["nll"], round=line["round"] - 1)
-                shutil.rmtree(folder / "best", ignore_errors=True)
-                shutil.copytree(folder / "run" / "checkpoint", folder / "best" / "checkpoint")
-
-        bayesfed.run(harness.WORKERS | keys, folder / "run", on_round=keep_best)
-        _end_at(Checkpoint(folder / "best"), int(best["round"]))
-        figures = {
-            name: bayesfed.run({"logit-scale": scale}, folder / "best", resume=True).summary[
-                "global"
-            ]
-            for name, scale in (("plain", 1), ("scaled", "auto"))
-        }
-        for bulky in ("run", "best"):
-            shutil.rmtree(folder / bulky)
-        result.write_text(json.dumps(best | figures))
+        judge = Judge(keys, folder)
+        with contextlib.suppress(harness.DoneError):
+            bayesfed.run(harness.WORKERS | keys, folder, on_round=judge.watch)
+        result.write_text(json.dumps(judge.verdict()))
+        shutil.rmtree(folder)
     return dict(json.loads(result.read_text()))
-
-
-def _end_at(checkpoint: Checkpoint, number: int) -> None:
-    (checkpoint.folder / f"round-{number + 1:06d}.json").unlink()
-    saved = checkpoint.latest()
-    assert saved is not None and saved.ledger.round == number
-    saved.ledger.segments = [number]
-    checkpoint.commit(saved, checkpoint.shelf(0, saved))
 
 
 def tuned(keys: Keys, lr: float) -> Keys:

@@ -31,6 +31,10 @@ CASES: dict[str, Keys] = {
 }
 
 
+class DoneError(Exception):
+    """Raised from `on_round`, it ends a run before its closing."""
+
+
 def options(description: str | None) -> argparse.ArgumentParser:
     """The options of every script, which also keeps the runs' warnings out of its table."""
     logging.getLogger("bayesfed").setLevel(logging.ERROR)

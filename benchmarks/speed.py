@@ -31,10 +31,6 @@ LARGE_WEIGHTS = 25_000_000
 CHUNK = 2**20
 
 
-class DoneError(Exception):
-    """Ends a run before its closing, which is evaluation."""
-
-
 def rounds_of(keys: dict[str, Any], engine: str = "local") -> list[dict[str, Any]]:
     """Each round's metrics, with this process's peak memory so far."""
     lines = []
@@ -42,13 +38,13 @@ def rounds_of(keys: dict[str, Any], engine: str = "local") -> list[dict[str, Any
     def watch(line: Any, rounds: int) -> None:
         lines.append({**line, "peak": peak_bytes()})
         if line["round"] == rounds:
-            raise DoneError
+            raise harness.DoneError
 
     harness.RESULTS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=harness.RESULTS) as out:
         try:
             bayesfed.run(keys, out, engine=engine, on_round=watch)
-        except DoneError:
+        except harness.DoneError:
             return lines
     raise AssertionError("the run ended early")
 

@@ -33,7 +33,7 @@ def serve(
     choose_device(settings.device)
     if settings.data_path and not Path(settings.data_path).exists():
         raise UserError(f"data.path: {settings.data_path} does not exist")
-    site = Site(name, Workbench(own, simulation), state)
+    site = Site(name, Workbench(own, simulation), state, resident=True)
     site.state.check()
     with exclusive(state, "site"):
         try:

@@ -9,17 +9,15 @@ from flwr.app import RecordDict
 from bayesfed.client import pfedbayes
 from bayesfed.client.state import State
 from bayesfed.client.training import Fit, first_posterior
-from bayesfed.client.workbench import RefusalError, Workbench
+from bayesfed.client.workbench import ONLY_SIMULATED, RefusalError, Workbench
 from bayesfed.evaluation.predictive import Readout, Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance, squared_residual
-from bayesfed.posterior.gaussian import Gaussian, Natural, dual_step
+from bayesfed.posterior.gaussian import Gaussian, Natural, cavity, dual_step
 from bayesfed.posterior.weights import Weights
 from bayesfed.tasks.rows import Rows
 from bayesfed.wire.checks import document, read_document
-from bayesfed.wire.jobs import Job, Outcome
-from bayesfed.wire.records import decode, encode
-
-_LEAST_NOISE = 1e-10
+from bayesfed.wire.jobs import LEAST_NOISE, Job, Outcome
+from bayesfed.wire.records import decode, lend
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +34,7 @@ class Turn:
         if self.job.scope != "pooled":
             return bench.rows(self.site).train
         if not bench.simulation:
-            raise RefusalError(
-                "method=pooled needs every site's rows, so only `bayesfed run` has it"
-            )
+            raise RefusalError(ONLY_SIMULATED)
         return Rows.join([bench.rows(s).train for s in bench.source(bench.settings).site_names()])
 
     def sampler(self, weights: Weights) -> Sampler:
@@ -79,20 +75,21 @@ def train(site: str, bench: Workbench, state: State, content: RecordDict) -> Rec
     if job.kind == "pfedbayes":
         return _with_personal(turn, start)
 
-    dual = None
+    consensus, dual = _natural(turn, start.gaussian) if job.penalty else None, None
     if "dual" in content:
         dual = Natural(**decode(content.array_records["dual"]))
-    elif job.dual_version and (dual := state.dual(job.dual_version)) is None:
-        return RecordDict({"outcome": document(Outcome(round=job.round, needs_dual=True))})
-    consensus = _natural(turn, start.gaussian) if job.penalty else None
+    elif consensus and job.dual_version:
+        dual = state.dual.read(job.dual_version, consensus)
+        if dual is None:
+            return RecordDict({"outcome": document(Outcome(round=job.round, needs_dual=True))})
     fit = _fit(turn, start, consensus, dual)
     local = fit.weights.gaussian
-    record = encode(fit.weights.named(layout, not local.is_point), job.half)
+    record = lend(fit.weights.named(layout, not local.is_point), job.half)
     version = ""
     if consensus is not None:
         if job.half:
             local = Weights.from_named(decode(record), layout).gaussian
-        version = state.keep_dual(dual_step(dual, _natural(turn, local), consensus, job.dual_step))
+        version = state.dual.write(dual_step(dual, _natural(turn, local), consensus, job.dual_step))
     return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit, version))})
 
 
@@ -113,7 +110,7 @@ def _fit(turn: Turn, start: Weights, consensus: Natural | None, dual: Natural | 
         return trainer.point(rows, job, start, start.gaussian.mean, job.proximal)
     factor = consensus or _prior(turn, start.gaussian)
     if dual is not None and job.penalty:
-        factor = factor - dual / job.penalty
+        factor = cavity(factor, dual, job.penalty)
     if job.kind == "isotropic":
         return trainer.point(rows, job, start, factor.eta / job.proximal, job.proximal / job.ess)
     if start.gaussian.is_point:
@@ -129,7 +126,7 @@ def _alone(turn: Turn, start: Weights) -> RecordDict:
         turn.bench.network.schema.task == "regression"
         and turn.bench.settings.noise_variance is None
     ):
-        noise_variance = max(squared_residual(turn.sampler(fit.weights), turn.rows()), _LEAST_NOISE)
+        noise_variance = max(squared_residual(turn.sampler(fit.weights), turn.rows()), LEAST_NOISE)
     turn.state.keep_own(job.round, job.committed, fit.weights, noise_variance)
     return RecordDict({"outcome": document(turn.outcome(start, fit))})
 
@@ -140,5 +137,5 @@ def _with_personal(turn: Turn, start: Weights) -> RecordDict:
     own = turn.state.own(job.committed)[0] if job.committed else start
     fit, personal = pfedbayes.solve(bench.trainer, turn.rows(), job, start, own)
     turn.state.keep_own(job.round, job.committed, personal, job.noise_variance)
-    record = encode(fit.weights.named(bench.network.layout), job.half)
+    record = lend(fit.weights.named(bench.network.layout), job.half)
     return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit))})

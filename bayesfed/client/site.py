@@ -33,8 +33,9 @@ class Site:
     `run_id` is the run that last spoke to it.
     """
 
-    def __init__(self, name: str, bench: Workbench, folder: Path) -> None:
-        self.name, self.bench, self.state = check_site_name(name), bench, State(folder, name)
+    def __init__(self, name: str, bench: Workbench, folder: Path, resident: bool = False) -> None:
+        self.name, self.bench = check_site_name(name), bench
+        self.state = State(folder, name, resident)
         self.refused: UserError | None = None
         self.run_id = ""
 
@@ -52,7 +53,7 @@ class Site:
         return flower.reply(message.metadata, body)
 
     def _work(self, kind: str, content: RecordDict) -> RecordDict:
-        plan = read_document(content, "plan", Plan)
+        plan = self.bench.plan_in(content)
         self.run_id = plan.run_id
         self.bench.follow(plan)
         self.state.claim(plan.run_id)

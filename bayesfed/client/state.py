@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from bayesfed.client.dual import DualCopy, DualFile
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation.saved import POSTERIOR, SITE_FILES
-from bayesfed.posterior.gaussian import Natural
 from bayesfed.posterior.weights import Weights
 from bayesfed.storage import read_json, read_tensors, write_json, write_tensors, writing
 
 _OWNER = "site.json"
-_DUAL = "dual.safetensors"
+_DUAL = "dual.bin"
 _ROUNDS = "rounds"
 _KEPT_ROUNDS = 2
 """Committed rounds to keep: the server falls back by one if its last checkpoint is damaged."""
 
 
 class State:
-    def __init__(self, folder: Path, site: str) -> None:
+    """A `resident` site has one process to itself for the whole run."""
+
+    def __init__(self, folder: Path, site: str, resident: bool = False) -> None:
         self.folder, self._site, self._run_id = folder, site, ""
+        self.dual = DualCopy() if resident else DualFile(folder / _DUAL)
 
     def check(self) -> str | None:
         """Refuse a folder that belongs to something else, and return the run that it holds."""
@@ -51,18 +54,6 @@ class State:
 
     def has_model(self, run_id: str) -> bool:
         return self.check() == run_id and (self.folder / POSTERIOR).exists()
-
-    def dual(self, version: str) -> Natural | None:
-        """The site's copy of its dual, if it is whole and is the one that the server means."""
-        try:
-            tensors, about = read_tensors(self.folder / _DUAL)
-        except UserError:
-            return None
-        return Natural(**tensors) if about["checksum"] == version else None
-
-    def keep_dual(self, dual: Natural) -> str:
-        """Return the copy's version. It need not be durable, since the server has the truth."""
-        return write_tensors(self.folder / _DUAL, vars(dual), durable=False)
 
     def own(self, committed: int) -> tuple[Weights, float]:
         """The site's private weights and noise variance after the round `committed`."""

@@ -15,7 +15,7 @@ from bayesfed.errors import UserError
 from bayesfed.optim import FusedIVON
 from bayesfed.optim.problem import trainable
 from bayesfed.optim.reference import pose, read_posterior
-from bayesfed.posterior.gaussian import Gaussian, Natural
+from bayesfed.posterior.gaussian import Gaussian, Natural, cavity
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
 from bayesfed.storage import digest
@@ -103,7 +103,7 @@ def _factor(job: Job, start: Gaussian, content: RecordDict) -> Natural:
         return Natural.prior(job.prior_precision, start.mean, full=False)
     if "dual" not in content:
         return start.natural()
-    return start.natural() - Natural(**decode(content.array_records["dual"])) / job.penalty
+    return cavity(start.natural(), Natural(**decode(content.array_records["dual"])), job.penalty)
 
 
 def _census(state: dict[str, Any], optimizer: Optimizer, name: str, rows: int) -> Census:

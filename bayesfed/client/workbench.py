@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 
 import torch
+from flwr.app import ConfigRecord, RecordDict
 
 from bayesfed.client.training import Trainer
 from bayesfed.errors import UserError
@@ -16,7 +17,10 @@ from bayesfed.settings import Scalar, Settings
 from bayesfed.settings.reading import at_site
 from bayesfed.tasks.network import Network, choose_device
 from bayesfed.tasks.sources import SiteRows, Source, open_source
+from bayesfed.wire.checks import read_document
 from bayesfed.wire.plan import Plan
+
+ONLY_SIMULATED = "method=pooled needs every site's rows, so only `bayesfed run` has it"
 
 _WIDE_LAYER = 1024
 _MANY_WEIGHTS = 250_000
@@ -61,6 +65,7 @@ class Workbench:
         self.own, self.simulation = dict(own), simulation
         self.lock = threading.RLock()
         self._plan: Plan | None = None
+        self._read: tuple[object, Plan] | None = None
         self._source: tuple[object, Source] | None = None
         self._rows: dict[str, SiteRows] = {}
 
@@ -70,9 +75,18 @@ class Workbench:
             self._source = key, open_source(settings)
         return self._source[1]
 
+    def plan_in(self, content: RecordDict) -> Plan:
+        """A message's plan. A table's is long, so the same text is read only once."""
+        record = content.get("plan")
+        text = record.get("json") if isinstance(record, ConfigRecord) else None
+        if self._read is None or self._read[0] != text:
+            self._read = text, read_document(content, "plan", Plan)
+        return self._read[1]
+
     def follow(self, plan: Plan) -> None:
         """Get ready for `plan`, which is nearly always the one before."""
-        if plan == self._plan:
+        if plan is self._plan or plan == self._plan:
+            self._plan = plan
             return
         self._plan, self._rows = None, {}
         try:

@@ -10,12 +10,9 @@ import torch
 from torch import Tensor
 
 from bayesfed.errors import UserError
-from bayesfed.posterior.gaussian import Gaussian, Natural, invert, is_positive
+from bayesfed.posterior.gaussian import CHUNK, Gaussian, Natural, invert, is_positive
 
 Kind = Literal["rkl", "w2", "eaa"]
-
-# Temporaries of this many coordinates stay in cache, however large the model is.
-_CHUNK = 1 << 17
 
 
 def barycentre(kind: Kind, members: Iterable[tuple[float, Gaussian]]) -> Gaussian:
@@ -64,7 +61,7 @@ def barycentre(kind: Kind, members: Iterable[tuple[float, Gaussian]]) -> Gaussia
 
 def _blend(kind: Kind, location: Tensor, spread: Tensor, member: Gaussian, share: float) -> None:
     """Move the running averages towards `member`, in the coordinates that `kind` averages."""
-    step = len(location) if member.full else _CHUNK
+    step = len(location) if member.full else CHUNK
     for start in range(0, len(location), step):
         part = slice(start, start + step)
         mean, width = member.mean[part], member.variance[part]

@@ -5,10 +5,14 @@ A spread with one dimension is a diagonal; one with two is a full matrix.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+CHUNK = 1 << 17
+"""Temporaries of this many coordinates stay in cache, however large the model is."""
 
 
 def invert(spread: Tensor) -> Tensor:
@@ -25,11 +29,11 @@ def apply(spread: Tensor, vector: Tensor) -> Tensor:
 
 def is_positive(spread: Tensor) -> bool:
     """Whether `spread` is finite and positive definite."""
-    low, high = torch.aminmax(spread)
-    if not (low.isfinite() and high.isfinite()):
+    low, high = map(float, torch.aminmax(spread))
+    if not (math.isfinite(low) and math.isfinite(high)):
         return False
     if spread.ndim == 1:
-        return bool(low > 0)
+        return low > 0
     return int(torch.linalg.cholesky_ex(spread).info) == 0
 
 
@@ -72,10 +76,19 @@ class Natural:
     def __truediv__(self, scale: float) -> Natural:
         return self * (1 / scale)
 
-    def gaussian(self) -> Gaussian:
-        """The same distribution by its moments. The precision must be positive."""
-        variance = invert(self.precision)
-        return Gaussian(apply(variance, self.eta), variance)
+    def gaussian(self, reuse: bool = False) -> Gaussian:
+        """The same distribution by its moments. The precision must be positive.
+
+        With `reuse` the result may take over this one's memory, which is then no longer valid.
+        """
+        return Gaussian(*_other_form(self.eta, self.precision, reuse))
+
+
+def _other_form(location: Tensor, spread: Tensor, reuse: bool) -> tuple[Tensor, Tensor]:
+    if reuse and spread.ndim == 1:
+        return location.mul_(spread.reciprocal_()), spread
+    spread = invert(spread)
+    return apply(spread, location), spread
 
 
 def dual_step(dual: Natural | None, local: Natural, consensus: Natural, step: float) -> Natural:
@@ -83,12 +96,20 @@ def dual_step(dual: Natural | None, local: Natural, consensus: Natural, step: fl
 
     Each operation rounds once, so a site and its server get the same bits on any processor.
     """
-    moved = Natural(
-        (local.eta - consensus.eta).mul_(step), (local.precision - consensus.precision).mul_(step)
-    )
+    moved = local - consensus
+    moved.eta.mul_(step)
+    moved.precision.mul_(step)
     if dual is not None:
         moved.add_(dual)
     return moved
+
+
+def cavity(consensus: Natural, dual: Natural, penalty: float) -> Natural:
+    """consensus − dual/penalty: the factor of a site's local problem."""
+    return Natural(
+        consensus.eta.add(dual.eta, alpha=-1 / penalty),
+        consensus.precision.add(dual.precision, alpha=-1 / penalty),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,9 +137,9 @@ class Gaussian:
     def marginal_variance(self) -> Tensor:
         return self.variance.diagonal() if self.full else self.variance
 
-    def natural(self) -> Natural:
-        precision = invert(self.variance)
-        return Natural(apply(precision, self.mean), precision)
+    def natural(self, reuse: bool = False) -> Natural:
+        """With `reuse` the result may take over this one's memory."""
+        return Natural(*_other_form(self.mean, self.variance, reuse))
 
     def sample(self, generator: torch.Generator) -> Tensor:
         noise = torch.randn(self.mean.shape, generator=generator, dtype=self.mean.dtype)

@@ -9,8 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,8 +48,8 @@ class Saved(BaseModel):
     line: dict[str, Any] = {}
     """This round's line of metrics.jsonl, which a crash may have kept from that file."""
     closed: bool = False
-    files: dict[str, tuple[_FileName, str]] = {}
-    """The file and the checksum of each item on the shelf."""
+    files: dict[str, tuple[_FileName, str] | tuple[_FileName, str, str]] = {}
+    """Where each item on the shelf is: the fields of a `Stored`."""
 
 
 class Checkpoint:
@@ -54,6 +57,7 @@ class Checkpoint:
         self.folder = run_folder / "checkpoint"
         self._data = self.folder / "data"
         self._files: dict[int, set[str]] = {}
+        self._sweeper = ThreadPoolExecutor(1, "bayesfed-sweep")
 
     def rounds(self) -> list[int]:
         """The rounds that have a manifest, oldest first."""
@@ -67,22 +71,42 @@ class Checkpoint:
 
     def shelf(self, budget_mib: int, saved: Saved | None = None) -> Shelf:
         stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
-        return Shelf(self._data, budget_mib * 2**20, stored)
+        return Shelf(self._data, budget_mib * 2**20, stored, durable=True)
 
     def commit(self, saved: Saved, shelf: Shelf) -> None:
+        """What this makes needless stays on the disk until the next `sweep`."""
         number = saved.ledger.round
         saved.files = dict(shelf.settle())
         state = saved.model_dump(mode="json")
         write_json(self._manifest(number), {"checksum": _checksum(state), "state": state})
-        self._files[number] = {file for file, _ in saved.files.values()}
+        self._files[number] = {entry[0] for entry in saved.files.values()}
         self._files = {n: self._files[n] for n in sorted(self._files)[-_KEPT:]}
         with writing(self.folder):
             for old in set(self.rounds()) - set(self._files):
                 self._manifest(old).unlink()
-            needed = set().union(*self._files.values())
-            for path in self._data.iterdir():
-                if path.name not in needed and not path.is_dir():
-                    path.unlink()
+
+    def sweep(self) -> None:
+        """Delete the files that no manifest names. Call it only straight after a commit."""
+        self._delete(self._needless())
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """The same beside other work, since freeing a large file is slow."""
+        deleting = self._sweeper.submit(self._delete, self._needless())
+        try:
+            yield
+        finally:
+            deleting.exception()
+        deleting.result()
+
+    def _needless(self) -> set[str]:
+        with writing(self.folder), os.scandir(self._data) as entries:
+            return {e.name for e in entries if not e.is_dir()}.difference(*self._files.values())
+
+    def _delete(self, files: set[str]) -> None:
+        with writing(self.folder):
+            for file in files:
+                (self._data / file).unlink(missing_ok=True)
 
     def latest(self) -> Saved | None:
         """The last round whose files are all whole; None if no round was ever committed."""
@@ -96,7 +120,7 @@ class Checkpoint:
                 damage += [] if found else [str(error)]
                 continue
             found = found or saved
-            self._files[number] = {file for file, _ in saved.files.values()}
+            self._files[number] = {entry[0] for entry in saved.files.values()}
         if damage and found is None:
             raise UserError(f"no round of the checkpoint can be used: {damage[0]}")
         if damage and found is not None:
@@ -114,7 +138,7 @@ class Checkpoint:
             raise UserError(f"{path} is not a bayesfed checkpoint") from None
         if saved.ledger.round != number:
             raise UserError(f"{path} is damaged: it holds round {saved.ledger.round}")
-        for file, checksum in saved.files.values() if verify else ():
+        for file, checksum in {entry[:2] for entry in saved.files.values()} if verify else ():
             if read_tensors(self._data / file)[1]["checksum"] != checksum:
                 raise UserError(f"{self._data / file} is not the file that {path.name} names")
         return saved

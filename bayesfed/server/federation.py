@@ -78,6 +78,7 @@ class Federation:
 
     def commit(self) -> None:
         self.folder.checkpoint.commit(self.saved, self.method.shelf)
+        self.folder.checkpoint.sweep()
 
     def play_round(self, courier: Courier) -> dict[str, Any]:
         """Train, fold and commit one round, and return its line of metrics."""
@@ -86,7 +87,10 @@ class Federation:
         title, asked = f"round {method.round.number}", method.round.sites
         courier.bytes_sent = courier.bytes_received = 0
         largest_first = sorted(asked, key=lambda site: -sites[site].rows)
-        absent = courier.exchange(TRAIN, title, largest_first, method.instruction, method.accept)
+        with self.folder.checkpoint.sweeping():
+            absent = courier.exchange(
+                TRAIN, title, largest_first, method.instruction, method.accept
+            )
         absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
         courier.require(title, len(asked), absent)
         line = method.fold()
@@ -100,7 +104,7 @@ class Federation:
         line |= self._curve_point()
         self._clock = time.monotonic()
         self.saved.line = line
-        self.commit()
+        self.folder.checkpoint.commit(self.saved, method.shelf)
         self.folder.append_metrics(line)
         return line
 

@@ -10,6 +10,8 @@ from flwr.serverapp import Grid
 
 from bayesfed.wire import flower
 
+FIRST_NODE_ID = 2  # Flower keeps 1 for the server.
+
 # `send_and_receive` without a timeout still wakes this often, since `wait` needs a number.
 _LONGEST_WAIT = 60.0
 

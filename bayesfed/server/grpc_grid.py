@@ -17,7 +17,7 @@ import grpc
 from cryptography import x509
 from flwr.app import Error, Message
 
-from bayesfed.server.grid import BaseGrid
+from bayesfed.server.grid import FIRST_NODE_ID, BaseGrid
 from bayesfed.server.grpc_door import CertificateCheck, hello_problem, listen_on
 from bayesfed.server.grpc_link import Link
 from bayesfed.server.grpc_mailbox import Mailbox
@@ -30,7 +30,6 @@ MAX_CONNECTIONS = 1024
 PROBE_SECONDS = 3.0
 _GOODBYE_SECONDS = 5.0
 _RECHECK_SECONDS = 1.0
-_FIRST_NODE_ID = 2  # Flower keeps 1 for the server.
 
 
 class GrpcGrid(BaseGrid):
@@ -60,7 +59,7 @@ class GrpcGrid(BaseGrid):
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
         self._names: dict[int, str] = {}
-        self._node_ids = itertools.count(_FIRST_NODE_ID)
+        self._node_ids = itertools.count(FIRST_NODE_ID)
         self._farewell: tuple[pb.Goodbye.Reason, str] | None = None
         self._closed = threading.Event()
 

@@ -4,6 +4,7 @@ A reply that does not fit the budget goes to disk, rather than making its sender
 back-pressure, one sender that stalled while holding the budget would stop all the others.
 """
 
+import mmap
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from bayesfed.errors import RunError
@@ -64,10 +64,8 @@ class Upload:
         if self._failure is not None:
             raise self._failure
         assert self._file is not None
-        body = np.empty(self._size, np.uint8).data
-        self._file.seek(0)
-        self._file.readinto(body)  # type: ignore[attr-defined]
-        return body
+        self._file.flush()
+        return memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
 
     def close(self) -> None:
         """Let go of the body. Whatever is still to come is thrown away."""

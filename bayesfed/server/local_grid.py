@@ -6,27 +6,30 @@ import multiprocessing
 import os
 import queue
 import signal
+import socket
+import struct
 import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from bayesfed.client.site import Site, handler
 from bayesfed.client.workbench import Workbench, cores, thread_count
 from bayesfed.errors import RunError
 from bayesfed.names import folder_name
-from bayesfed.server.grid import BaseGrid
+from bayesfed.server.grid import FIRST_NODE_ID, BaseGrid
 from bayesfed.server.opening import Venue
 from bayesfed.settings import Scalar
 from bayesfed.tasks.network import choose_device
 from bayesfed.wire import codec, flower
 
-_FIRST_NODE_ID = 2  # Flower keeps 1 for the server.
+_HEAD = struct.Struct("<QQQ32p")
+"""Between server and worker: a node, the sizes of a body and of its manifest, and its type."""
 
 
 class _Host:
@@ -34,10 +37,14 @@ class _Host:
 
     def __init__(self, bench: Workbench, folder: Path, sites: list[str]) -> None:
         self._bench, self._folder, self._sites = bench, folder, sites
+        self._handlers: dict[int, Callable[[Message], Message]] = {}
 
     def answer(self, message: Message) -> Message:
-        name = self._sites[message.metadata.dst_node_id - _FIRST_NODE_ID]
-        return handler(Site(name, self._bench, self._folder / "sites" / folder_name(name)))(message)
+        if (node := message.metadata.dst_node_id) not in self._handlers:
+            name = self._sites[node - FIRST_NODE_ID]
+            folder = self._folder / "sites" / folder_name(name)
+            self._handlers[node] = handler(Site(name, self._bench, folder))
+        return self._handlers[node](message)
 
 
 class LocalGrid(BaseGrid):
@@ -72,7 +79,7 @@ class LocalGrid(BaseGrid):
         )
         pipes = []
         for _ in range(workers):
-            ours, theirs = context.Pipe()
+            ours, theirs = socket.socketpair()
             bench = venue.bench if fork else venue.bench.own
             arguments = (theirs, bench, venue.folder, self._sites)
             self._processes.append(context.Process(target=_work, args=arguments, daemon=True))
@@ -84,7 +91,7 @@ class LocalGrid(BaseGrid):
         for pipe in pipes:
             threading.Thread(target=self._feed, args=(pipe,), daemon=True).start()
 
-    def _feed(self, pipe: Connection) -> None:
+    def _feed(self, pipe: socket.socket) -> None:
         try:
             with pipe:
                 for message in iter(self._jobs.get, None):
@@ -98,10 +105,10 @@ class LocalGrid(BaseGrid):
             self._done.put(None)
 
     def get_node_ids(self) -> list[int]:
-        return list(range(_FIRST_NODE_ID, _FIRST_NODE_ID + len(self._sites)))
+        return list(range(FIRST_NODE_ID, FIRST_NODE_ID + len(self._sites)))
 
     def site_name(self, node_id: int) -> str:
-        return self._sites[node_id - _FIRST_NODE_ID]
+        return self._sites[node_id - FIRST_NODE_ID]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
@@ -154,20 +161,30 @@ class LocalGrid(BaseGrid):
         self._processes = []
 
 
-def _send(pipe: Connection, message: Message) -> None:
+def _send(pipe: socket.socket, message: Message) -> None:
     body, about = codec.pack(message), message.metadata
-    pipe.send_bytes(f"{about.dst_node_id} {about.message_type} {body.manifest_size}".encode())
-    pipe.send_bytes(b"".join(body.pieces))
+    head = _HEAD.pack(about.dst_node_id, body.size, body.manifest_size, about.message_type.encode())
+    pipe.sendall(b"".join([head, *body.pieces]))
 
 
-def _receive(pipe: Connection) -> tuple[Metadata, RecordDict | Error]:
-    node, kind, manifest_size = pipe.recv_bytes().decode().split()
-    about = flower.instruction(RecordDict(), int(node), kind).metadata
-    return about, codec.unpack(memoryview(pipe.recv_bytes()), int(manifest_size))
+def _receive(pipe: socket.socket) -> tuple[Metadata, RecordDict | Error]:
+    node, size, manifest_size, kind = _HEAD.unpack(_exactly(pipe, _HEAD.size))
+    about = flower.instruction(RecordDict(), node, kind.decode()).metadata
+    return about, codec.unpack(_exactly(pipe, size), manifest_size)
+
+
+def _exactly(pipe: socket.socket, size: int) -> memoryview:
+    """In one call as a rule, so that a worker never waits for the server's interpreter lock."""
+    rest = whole = np.empty(size, np.uint8).data
+    while len(rest):
+        if not (count := pipe.recv_into(rest, len(rest), socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[count:]
+    return whole
 
 
 def _work(
-    pipe: Connection, bench: Workbench | Mapping[str, Scalar], folder: Path, sites: list[str]
+    pipe: socket.socket, bench: Workbench | Mapping[str, Scalar], folder: Path, sites: list[str]
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     threading.Thread(target=_end_with_parent, daemon=True).start()

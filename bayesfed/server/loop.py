@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from flwr.serverapp import Grid
 
-from bayesfed.client.workbench import Workbench, thread_count
+from bayesfed.client.workbench import ONLY_SIMULATED, Workbench, thread_count
 from bayesfed.errors import UserError
 from bayesfed.evaluation import board, unfamiliar
 from bayesfed.evaluation.report import try_report
@@ -72,7 +72,7 @@ def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: 
     unfamiliar.check(settings, saved.data if saved else None)
     if not simulation:
         if settings.method == "pooled":
-            raise UserError("method=pooled needs every site's rows, so only `bayesfed run` has it")
+            raise UserError(ONLY_SIMULATED)
         if saved is None:  # Sites that share out a public data set must know how many they are.
             keys["data.sites"] = expected_sites(settings)
         return Venue(keys, parse(keys), out, Workbench(keys), None)

@@ -24,8 +24,7 @@ from flwr.app import RecordDict
 from bayesfed.errors import RunError
 from bayesfed.posterior.gaussian import Gaussian, Natural, dual_step, is_positive
 from bayesfed.posterior.weights import Weights
-from bayesfed.storage import digest
-from bayesfed.strategies.shelf import Item
+from bayesfed.strategies.screen import rms_distance
 from bayesfed.strategies.stock import Stock
 from bayesfed.wire.checks import read_document
 from bayesfed.wire.jobs import Job, Outcome
@@ -36,6 +35,8 @@ log = logging.getLogger("bayesfed")
 _MAKE_UP = 0.6
 """The present sites' moves are divided by their share of R to this power. At 1 they would stand
 for everyone, and λ̄ would lurch towards whoever was drawn."""
+_ALL_DUALS = "duals"
+_FEW = 3
 _HALVINGS = 4
 _FLOOR = 0.1
 """The least global precision, as a share of the prior's, once smaller steps have failed."""
@@ -45,6 +46,7 @@ class BayesADMM(Stock):
     """`BayesADMM(penalty=2, fraction_train=0.3)`; every key has a default."""
 
     name = "bayes-admm"
+    _start: Natural | None
 
     def penalty(self, site: str) -> float:
         """ρ_k."""
@@ -73,65 +75,105 @@ class BayesADMM(Stock):
             dual_step=self.tuning.damping * penalty,
         )
 
+    def set_aside(self, site: str, local: Gaussian) -> None:
+        """Move the site's dual now, while the others still train. `combine` makes it count."""
+        reply = vars(self._natural(local, reuse=True))
+        if self.tuning.recipe == "paper":
+            self.shelf.keep(f"reply/{site}", reply)
+        else:
+            self.shelf[f"reply/{site}"] = reply
+        self._move_dual(site, Natural(**reply), self.tuning.damping)
+
+    def _move_dual(self, site: str, local: Natural, damping: float) -> None:
+        dual = self._get(f"dual/{site}") if f"dual/{site}" in self.shelf else None
+        dual = dual_step(dual, local, self._consensus(), damping * self.penalty(site))
+        self._versions[site] = self.shelf.keep(f"next/{site}", vars(dual))
+
     def combine(self, sites: Sequence[str]) -> Gaussian:
-        consensus = self._consensus()
-        for halvings in range(_HALVINGS + 1):
-            total = self._step(sites, consensus, self.tuning.damping / 2**halvings)
+        others, damping = self._absent_duals(sites), self.tuning.damping
+        total = self._sum(sites, others)
+        for _ in range(_HALVINGS):
             if is_positive(total.precision):
                 break
-        if halvings:
-            self.round.figures["damping"] = self.tuning.damping / 2**halvings
+            self.round.figures["damping"] = damping = damping / 2
+            for site in sites:
+                self._move_dual(site, self._get(f"reply/{site}"), damping)
+            total = self._sum(sites, others)
+        if damping != self.tuning.damping:
             log.warning(
                 "round %d: the precision turned negative; taking a smaller step", self.round.number
             )
-        for site in sites:
-            self.shelf.move(f"next/{site}", f"dual/{site}")
-            if self.tuning.recipe == "paper":
-                self.shelf.move(f"reply/{site}", f"last/{site}")
-            self.ledger.sites[site].dual_version = self._versions.pop(site)
-            self._copies[site] = self.round.outcomes[site].dual_version
-        del consensus
+        self._advance(sites, others)
         result = self._proper(total)
         distances = [
             self.round.bearings[site].distance ** 2 * w for site, w in self.shares(sites).items()
         ]
-        moved = float(torch.dist(result.mean, self.round.start.gaussian.mean))
         self.round.figures["primal_residual"] = math.sqrt(sum(distances))
-        self.round.figures["dual_residual"] = moved / math.sqrt(len(result.mean))
+        self.round.figures["dual_residual"] = rms_distance(
+            result.mean, self.round.start.gaussian.mean
+        )
         return result
 
-    def _step(self, sites: Sequence[str], consensus: Natural, damping: float) -> Natural:
-        """Shelve the new duals under `next/`, and return λ̄. Sums are in place, to spare memory."""
-        replied, self._versions = set(sites), dict[str, str]()
-        heard = [s for s in sorted(self.ledger.sites) if s in replied or f"dual/{s}" in self.shelf]
-        counted = [site for site in heard if site in replied or f"last/{site}" in self.shelf]
-        share = self.pull / sum(map(self.penalty, counted))
+    def _absent_duals(self, sites: Sequence[str]) -> Natural | None:
+        """Σu_k over the sites that did not reply, in float64.
+
+        Where most are absent a running sum is kept, so that a round reads only its own sites.
+        """
+        duals = {site for site in self.ledger.sites if f"dual/{site}" in self.shelf}
+        absent, present = duals.difference(sites), duals.intersection(sites)
+        if not absent:
+            return None
+        running = _ALL_DUALS in self.shelf
+        total = self._get(_ALL_DUALS) if running else 0 * self._prior()
+        total = Natural(*(part.to(torch.float64, copy=True) for part in vars(total).values()))
+        for site in sorted(present if running else absent):
+            total.add_(self._get(f"dual/{site}"), -1 if running else 1)
+        return total
+
+    def _sum(self, sites: Sequence[str], absent_duals: Natural | None) -> Natural:
+        """λ̄ from the duals under `next/`. Sums are in place, to spare memory."""
+        posteriors = {s: f"last/{s}" for s in self.ledger.sites if f"last/{s}" in self.shelf}
+        posteriors |= {site: f"reply/{site}" for site in sites}
+        share = self.pull / sum(map(self.penalty, sorted(posteriors)))
         total = self._prior()
-        for site in (absent := sorted(set(heard) - set(counted))):
-            total.add_(Natural(**self.shelf[f"dual/{site}"]))
-        if absent and share:
-            total.add_(consensus, self.pull * (1 - share ** (_MAKE_UP - 1)))
-            share **= _MAKE_UP
-        for site in counted:
-            local = Natural(**self.shelf[f"{'reply' if site in replied else 'last'}/{site}"])
-            dual = Natural(**self.shelf[f"dual/{site}"]) if f"dual/{site}" in self.shelf else None
-            if site in replied:
-                dual = dual_step(dual, local, consensus, damping * self.penalty(site))
-                self.shelf[f"next/{site}"] = vars(dual)
-                self._versions[site] = digest(vars(dual))
-            assert dual is not None
-            total.add_(dual)
-            total.add_(local, share * self.penalty(site))
-            del local, dual
+        if absent_duals is not None:
+            total.add_(absent_duals)
+            if share and self.tuning.recipe == "tuned":
+                total.add_(self._consensus(), self.pull * (1 - share ** (_MAKE_UP - 1)))
+                share **= _MAKE_UP
+        for site in sites:
+            total.add_(self._get(f"next/{site}"))
+        for site, key in sorted(posteriors.items()) if share else ():
+            total.add_(self._get(key), share * self.penalty(site))
         total.eta.div_(1 + self.pull)
         total.precision.div_(1 + self.pull)
         return total
 
+    def _advance(self, sites: Sequence[str], absent_duals: Natural | None) -> None:
+        self._start = None
+        for site in sites:
+            self.shelf.move(f"next/{site}", f"dual/{site}")
+            if self.tuning.recipe == "paper":
+                self.shelf.move(f"reply/{site}", f"last/{site}")
+            self.ledger.sites[site].dual_version = self._versions[site]
+            self._copies[site] = self.round.outcomes[site].dual_version
+        self.shelf.drop(_ALL_DUALS)
+        if absent_duals is not None and _FEW * len(sites) < len(self.ledger.sites):
+            for site in sites:
+                absent_duals.add_(self._get(f"dual/{site}"))
+            self.shelf.keep(_ALL_DUALS, vars(absent_duals))
+
+    def _get(self, key: str) -> Natural:
+        return Natural(**self.shelf[key])
+
     def _consensus(self) -> Natural:
-        start = self.round.start.gaussian
-        if self.bayesian and start.is_point:  # before the first round, λ̄ is the prior
-            return self._prior()
-        return Natural(**self.kept(start))
+        """λ̄ as this round's sites have it. Before the first round it is the prior."""
+        if self._start is None:
+            start = self.round.start.gaussian
+            self._start = (
+                self._prior() if self.bayesian and start.is_point else self._natural(start)
+            )
+        return self._start
 
     def _prior(self) -> Natural:
         like, full = self.weights.gaussian.mean, self.tuning.family == "full"
@@ -147,15 +189,15 @@ class BayesADMM(Stock):
             natural = Natural(
                 natural.eta.where(~low, floor * before), natural.precision.clamp(min=floor)
             )
-        result = natural.gaussian()
+        result = natural.gaussian(reuse=True)
         if not (is_positive(result.variance) and result.mean.sum().isfinite()):
             raise RunError("the global posterior is no longer finite: lower `lr` or `damping`")
         return result if self.bayesian else Gaussian.point(result.mean)
 
-    def kept(self, local: Gaussian) -> Item:
+    def _natural(self, gaussian: Gaussian, reuse: bool = False) -> Natural:
         if self.bayesian:
-            return vars(local.natural())
-        return vars(Natural.isotropic(local.mean, self.tuning.isotropic_precision))
+            return gaussian.natural(reuse)
+        return Natural.isotropic(gaussian.mean, self.tuning.isotropic_precision)
 
     # A site keeps a copy of its dual, which travels only when that copy is not the server's.
 
@@ -163,6 +205,8 @@ class BayesADMM(Stock):
         super().begin()
         self._copies: dict[str, str] = getattr(self, "_copies", {})
         self._sent_whole: set[str] = set()
+        self._versions: dict[str, str] = {}
+        self._start = None
 
     def instruction(self, site: str) -> RecordDict:
         content, version = super().instruction(site), self.ledger.sites[site].dual_version
@@ -188,7 +232,7 @@ class BayesADMM(Stock):
         """Take a site's dual out of λ̄, and out of every other λ_j, which holds it too."""
         del self.ledger.sites[site]
         if f"dual/{site}" in self.shelf:
-            gone = Natural(**self.shelf[f"dual/{site}"])
+            gone = self._get(f"dual/{site}")
             self._rewrite(lambda dual: dual, lambda local: local - gone)
             self.shelf.drop(f"dual/{site}")
             self.shelf.drop(f"last/{site}")
@@ -196,11 +240,12 @@ class BayesADMM(Stock):
     def _rewrite(
         self, duals: Callable[[Natural], Natural], posteriors: Callable[[Natural], Natural]
     ) -> None:
+        self.shelf.drop(_ALL_DUALS)
         for site, member in self.ledger.sites.items():
             if member.dual_version:
-                dual = vars(duals(Natural(**self.shelf[f"dual/{site}"])))
-                self.shelf[f"dual/{site}"], member.dual_version = dual, digest(dual)
+                dual = duals(self._get(f"dual/{site}"))
+                member.dual_version = self.shelf.keep(f"dual/{site}", vars(dual))
             if f"last/{site}" in self.shelf:
-                self.shelf[f"last/{site}"] = vars(posteriors(Natural(**self.shelf[f"last/{site}"])))
-        changed = posteriors(Natural(**self.kept(self.weights.gaussian)))
+                self.shelf[f"last/{site}"] = vars(posteriors(self._get(f"last/{site}")))
+        changed = posteriors(self._natural(self.weights.gaussian))
         self.set_global(Weights(self._proper(changed), self.weights.buffers))

@@ -20,16 +20,15 @@ from bayesfed.settings import Settings
 from bayesfed.settings.tuning import Tuning
 from bayesfed.strategies.ledger import Ledger, Task
 from bayesfed.strategies.screen import Bearing, screen
-from bayesfed.strategies.shelf import Item, Shelf
+from bayesfed.strategies.shelf import Shelf
 from bayesfed.wire.checks import document, read_document, read_weights, shapes_of
-from bayesfed.wire.jobs import Job, Outcome
-from bayesfed.wire.records import MalformedError, decode, encode
+from bayesfed.wire.jobs import LEAST_NOISE, Job, Outcome
+from bayesfed.wire.records import MalformedError, decode, lend
 from bayesfed.wire.tallies import vet
 
 log = logging.getLogger("bayesfed")
 
 GLOBAL = "global"
-_LEAST_NOISE = 1e-10
 _FRAMING_BYTES = 4 * 2**20
 
 
@@ -107,7 +106,7 @@ class Method:
     def begin(self) -> None:
         number, layout = self.ledger.round + 1, self.task.layout
         half = self.settings.encoding == "half"
-        record = encode(self.weights.named(layout, not self.weights.gaussian.is_point), half)
+        record = lend(self.weights.named(layout, not self.weights.gaussian.is_point), half)
         start = Weights.from_named(decode(record), layout) if half else self.weights
         self.round = Round(number, self.sample(number), start, record)
         self._rows = self.ledger.rows
@@ -151,15 +150,15 @@ class Method:
             local = read_weights(content, self.task.layout, self._expected, start.buffers)
             ess, residual = self.job(site).ess, outcome.squared_residual or 0.0
             self.round.bearings[site] = Bearing.of(local, start, rows, ess, residual)
-            self.shelf[f"reply/{site}"] = self.kept(local.gaussian)
+            self.set_aside(site, local.gaussian)
             if local.buffers:
                 self.shelf[f"buffers/{site}"] = local.buffers
         self.round.outcomes[site] = outcome
         return True
 
-    def kept(self, local: Gaussian) -> Item:
-        """The form in which a reply waits on the shelf."""
-        return Weights(local).packed()
+    def set_aside(self, site: str, local: Gaussian) -> None:
+        """Shelve a reply until the round is folded. Nothing else holds its tensors."""
+        self.shelf[f"reply/{site}"] = Weights(local).packed()
 
     def reply(self, site: str) -> Gaussian:
         return Weights.from_packed(self.shelf[f"reply/{site}"]).gaussian
@@ -187,14 +186,14 @@ class Method:
                 member.answered += 1
                 member.committed = now.number
                 member.distance = now.bearings[site].distance if site in now.bearings else 0.0
-            self.shelf.drop(f"reply/{site}")
-            self.shelf.drop(f"buffers/{site}")
+            for kind in ("reply", "buffers", "next"):
+                self.shelf.drop(f"{kind}/{site}")
         ledger.round, now.start = now.number, self.weights
         return self._figures(sites)
 
     def set_global(self, weights: Weights) -> None:
         self.weights = weights
-        self.shelf[GLOBAL] = weights.packed()
+        self.shelf.keep(GLOBAL, weights.packed())
 
     def shares(self, sites: Iterable[str]) -> dict[str, float]:
         """w_k, renormalised over `sites`."""
@@ -210,10 +209,7 @@ class Method:
         told = {s: r for s in sites if (r := self.round.outcomes[s].squared_residual) is not None}
         if told and self.task.regression and self.settings.noise_variance is None:
             noise = sum(share * told[site] for site, share in self.shares(told).items())
-            before, self.ledger.noise_variance = (
-                self.ledger.noise_variance,
-                max(noise, _LEAST_NOISE),
-            )
+            before, self.ledger.noise_variance = self.ledger.noise_variance, max(noise, LEAST_NOISE)
             self.noise_changed(before / self.ledger.noise_variance)
 
     def _mean_buffers(self, sites: Sequence[str]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bayesfed.posterior.gaussian import invert
+from bayesfed.posterior.gaussian import CHUNK, invert
 from bayesfed.posterior.weights import Weights
 from bayesfed.settings.tuning import Tuning
 
@@ -45,21 +45,24 @@ class Bearing:
     @classmethod
     def of(cls, local: Weights, start: Weights, rows: int, ess: float, residual: float) -> Bearing:
         gaussian = local.gaussian
-        distance = float(torch.dist(gaussian.mean, start.gaussian.mean))
+        distance = rms_distance(gaussian.mean, start.gaussian.mean)
         moves = (_finite(values) - _finite(start.buffers[n]) for n, values in _statistics(local))
-        distance /= math.sqrt(len(gaussian.mean))
         bearing = cls(rows, ess, distance, _rms(moves), residual=residual)
         if gaussian.is_point:
             return bearing
         # Marginal variances would hide a covariance that is nearly singular along a slant.
-        precision = invert(gaussian.variance)
-        precision = precision.diagonal() if gaussian.full else precision
+        marginal, size = gaussian.marginal_variance, len(gaussian.mean)
+        narrowest = invert(gaussian.variance).diagonal().reciprocal() if gaussian.full else marginal
         return replace(
             bearing,
-            precision=float(precision.mean()),
-            peak=float(precision.max()),
-            deviation=float(gaussian.marginal_variance.sqrt().mean()),
+            precision=sum(float(part.reciprocal().sum()) for part in narrowest.split(CHUNK)) / size,
+            peak=float(narrowest.min().reciprocal()),
+            deviation=sum(float(part.sqrt().sum()) for part in marginal.split(CHUNK)) / size,
         )
+
+
+def rms_distance(first: Tensor, second: Tensor) -> float:
+    return _rms(map(torch.sub, first.split(CHUNK), second.split(CHUNK)))
 
 
 def screen(

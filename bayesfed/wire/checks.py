@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -64,7 +65,7 @@ def read_weights(
     named = read_arrays(content, "arrays", expected)
     weights = Weights.from_named(named, layout)
     gaussian = weights.gaussian
-    if not all(bound.isfinite() for bound in torch.aminmax(gaussian.mean)):
+    if not all(map(math.isfinite, torch.aminmax(gaussian.mean))):
         raise MalformedError("its mean is not finite")
     if any(key.endswith(".variance") for key in expected):
         tiny = torch.finfo(gaussian.variance.dtype).tiny

@@ -13,6 +13,8 @@ USER_MISTAKE = 1000
 """The code of an error reply whose cause is in the settings, the data or the model."""
 DISK_FAULT = 1001
 """The code of one whose cause is that the site could not write to its folder."""
+LEAST_NOISE = 1e-10
+"""The floor under a learned noise variance, in the standardised target's units."""
 
 Count = Annotated[float, Field(ge=-1e100, le=1e100)]
 Counts = Annotated[dict[Annotated[str, Field(max_length=40)], Count], Field(max_length=50_000)]

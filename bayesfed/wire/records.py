@@ -18,7 +18,7 @@ from bayesfed.wire import flower
 NUMPY = "numpy.ndarray"
 """Flower's own encoding, so that `Array.numpy()` reads what we send."""
 RAW = "bayesfed.raw"
-"""Little-endian bytes, for the dtypes that NumPy lacks."""
+"""Little-endian bytes, which need no copy and can hold the dtypes that NumPy lacks."""
 HALF = "bayesfed.half"
 """Two float64 bounds, then 16-bit steps between them."""
 HALF_LOG = "bayesfed.half-log"
@@ -40,34 +40,39 @@ class MalformedError(ValueError):
 
 def encode(tensors: Mapping[str, Tensor], half: bool = False) -> ArrayRecord:
     """One Array a tensor. `half` shrinks float32 means and variances, and nothing else."""
+    return _record(tensors, half, copy=True)
+
+
+def lend(tensors: Mapping[str, Tensor], half: bool = False) -> ArrayRecord:
+    """The same with no copy, for `decode` alone: the tensors must not change while it lives."""
+    return _record(tensors, half, copy=False)
+
+
+def _record(tensors: Mapping[str, Tensor], half: bool, copy: bool) -> ArrayRecord:
     record = ArrayRecord()
     for name, tensor in tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")
         shrink = half and dtype == "float32" and tensor.numel() > 0
+        data: flower.Buffer
         if shrink and name.endswith(".mean"):
             stype, data = HALF, _quantised(tensor)
         elif shrink and name.endswith(".variance"):
             stype, data = HALF_LOG, _quantised(tensor.log())
+        elif not copy:
+            stype, data = RAW, raw_bytes(tensor)
         elif dtype == "bfloat16":
             stype, data = RAW, bytes(raw_bytes(tensor))
         else:
             stype, data = NUMPY, _numpy_header(dtype, tuple(tensor.shape)) + raw_bytes(tensor)
-        record[name] = Array(dtype, tuple(tensor.shape), stype, data)
-    return record
-
-
-def lend(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    """Like `encode`, but with no copy: the tensors must not change while the record lives."""
-    record = ArrayRecord()
-    for name, tensor in tensors.items():
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        record[name] = flower.array(dtype, tensor.shape, RAW, raw_bytes(tensor))
+        record[name] = flower.array(dtype, tensor.shape, stype, data)
     return record
 
 
 def decode(record: ArrayRecord) -> dict[str, Tensor]:
     """The record's tensors. They may share its memory, so never write to them."""
-    return {name: _tensor(name, array) for name, array in record.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return {name: _tensor(name, array) for name, array in record.items()}
 
 
 def _numpy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
@@ -115,8 +120,7 @@ def _tensor(name: str, array: Array) -> Tensor:
     raw = np.frombuffer(data, np.uint8, offset=start)
     if dtype == torch.bool and raw.max() > 1:
         raise MalformedError(f"{name!r} has a value that is neither true nor false")
-    if raw.ctypes.data % dtype.itemsize:  # The sender chose the offset; kernels assume alignment.
-        raw = raw.copy()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(raw, dtype=dtype).view(shape)
+    flat = torch.frombuffer(raw, dtype=dtype)
+    if flat.data_ptr() % dtype.itemsize:  # The sender chose the offset; kernels assume alignment.
+        flat = torch.frombuffer(raw.copy(), dtype=dtype)
+    return flat.view(shape)

@@ -28,8 +28,8 @@ def test_a_site_that_loses_its_dual_gets_the_servers(tmp_path):
     def lose(line, rounds):
         if line["round"] == 2:
             copies = tmp_path / "b" / "sites"
-            shutil.copy(copies / "site-000" / "dual.safetensors", copies / "site-001")
-            (copies / "site-000" / "dual.safetensors").write_bytes(b"torn")
+            shutil.copy(copies / "site-000" / "dual.bin", copies / "site-001")
+            (copies / "site-000" / "dual.bin").write_bytes(b"torn")
 
     clean = bayesfed.run(KEYS, tmp_path / "a")
     mended = bayesfed.run(KEYS, tmp_path / "b", on_round=lose)

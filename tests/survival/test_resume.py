@@ -169,7 +169,8 @@ def test_a_full_disk_is_named_and_keeps_the_last_round(half, runs, tmp_path):
 
 
 def test_a_simulation_does_not_go_on_without_a_site_that_cannot_write(half, runs):
-    obstacle = half / "sites/site-001/.dual.safetensors.partial"
+    obstacle = half / "sites/site-001/dual.bin"
+    obstacle.unlink()
     obstacle.mkdir()
     with pytest.raises(RunError, match="site 'site-001': cannot write"):
         bayesfed.run(None, half, resume=True)
