@@ -1,17 +1,20 @@
 """What a round costs, against its baselines in the same run.
 
-    python -m benchmarks.speed [whole|empty|large|sites|half ...]
+    python -m benchmarks.speed [whole|empty|large|sites|half|start ...]
 
 `whole` is a run against FedAvg, `empty` a round with next to no work over gRPC, `large` a round of
-25 million weights over gRPC, `sites` the growth from 100 to 1,000 sites, and `half` what the
-16-bit encoding costs in accuracy. The optimiser's step alone is in benchmarks/step.py.
+25 million weights over gRPC, `sites` the growth from 100 to 1,000 sites, `half` what the 16-bit
+encoding costs in accuracy, and `start` the command's own start. A step is in benchmarks/step.py.
 """
 
 import multiprocessing
 import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -20,9 +23,14 @@ from typing import Any
 
 import grpc
 import torch
+from flwr.app import RecordDict
 from torch import nn
 
 import bayesfed
+from bayesfed.client.connection import serve_site
+from bayesfed.optim import FusedIVON
+from bayesfed.server.grpc_grid import GrpcGrid
+from bayesfed.wire import flower
 from benchmarks import harness
 
 BARE = {"eval-every": 0, "personalize": "none", "samples": 2, "logit-scale": 1}
@@ -69,19 +77,40 @@ def typical(lines: list[dict[str, Any]]) -> float:
 
 
 def whole(given: Any) -> Iterator[tuple[str, str]]:
+    """The first round is left out: it loads compilers, which takes FedAvg the longer."""
     keys = harness.case("skew10", given.splits) | BARE | {"rounds": 5 if given.quick else 50}
     totals: dict[str, list[float]] = {"bayes-admm": [], "fedavg": []}
     for _ in range(1 if given.quick else 3):
         for method, seconds in totals.items():
             lines = apart(partial(rounds_of, keys | {"method": method}))
-            seconds.append(sum(line["seconds"] for line in lines))
+            seconds.append(sum(line["seconds"] for line in lines[1:]))
     ours, theirs = map(statistics.median, totals.values())
     yield "skew10, `bayes-admm` / `fedavg`", f"{ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}"
 
 
+def idle_site(address: str, name: str) -> None:
+    serve_site(lambda m: flower.reply(m.metadata, m.content), server=address, name=name, tls=None)
+
+
 def empty(given: Any) -> Iterator[tuple[str, str]]:
-    keys = TINY | {"data.sites": 10, "data.rows": 40, "model.kind": "linear", "rounds": 100}
-    yield "one tiny step at 10 sites over gRPC", f"{1000 * typical(rounds_of(keys, 'grpc')):.0f} ms"
+    context, seconds = multiprocessing.get_context("spawn"), []
+    with GrpcGrid("127.0.0.1:0", None) as grid:
+        for k in range(10):
+            context.Process(target=idle_site, args=(grid.address, f"s{k}"), daemon=True).start()
+        while len(nodes := grid.get_node_ids()) < 10:
+            grid.wait(1)
+        for _ in range(200):
+            began = time.monotonic()
+            grid.send_and_receive(flower.instruction(RecordDict(), n, "train") for n in nodes)
+            seconds.append(time.monotonic() - began)
+        grid.finish()
+    yield "an empty round over gRPC, 10 sites", f"{1000 * statistics.median(seconds):.1f} ms"
+    keys = TINY | {"data.sites": 10, "data.rows": 40, "model.kind": "linear", "rounds": 200}
+    lines = apart(partial(rounds_of, keys, "grpc"))
+    yield (
+        "the same with a step at each site and a durable commit",
+        f"{1000 * typical(lines):.0f} ms",
+    )
 
 
 def ballast(input_shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -129,17 +158,31 @@ def bare_seconds(size: int) -> float:
     return statistics.median(seconds)
 
 
+def step_seconds() -> float:
+    """The one step of a `large` round, which is no overhead."""
+    torch.set_num_threads(1)
+    model, seconds = ballast((64,), 10), []
+    optimizer = FusedIVON(model.parameters(), lr=0.01, ess=100)
+    for _ in range(5):
+        began = time.monotonic()
+        with optimizer.sampled_params(train=True):
+            model(torch.randn(4, 64)).sum().backward()
+        optimizer.step()
+        seconds.append(time.monotonic() - began)
+    return statistics.median(seconds)
+
+
 def large(given: Any) -> Iterator[tuple[str, str]]:
-    keys = TINY | {"data.sites": 2, "data.rows": 8, "rounds": 5}
+    keys = TINY | {"data.sites": 2, "data.rows": 8, "rounds": 4 if given.quick else 11}
     idle = apart(partial(rounds_of, keys | {"model.kind": "linear"}, "grpc"))[-1]["peak"]
-    posterior = 8 * LARGE_WEIGHTS
-    bare = bare_seconds(posterior)
+    posterior, step = 8 * LARGE_WEIGHTS, apart(step_seconds)
     for method in ("fedivon", "bayes-admm"):
         own = {"method": method, "model.kind": f"{__file__}:ballast"}
+        bare = apart(partial(bare_seconds, posterior))
         lines = apart(partial(rounds_of, keys | own, "grpc"))
-        seconds, held = typical(lines), (lines[-1]["peak"] - idle) / posterior
+        spent, held = typical(lines) - step, (lines[-1]["peak"] - idle) / posterior
         name = f"`{method}`, 25 million weights, 2 sites"
-        yield f"{name}: round / bare gRPC", f"{seconds:.2f} s / {bare:.2f} s = {seconds / bare:.1f}"
+        yield f"{name}: overhead / bare gRPC", f"{spent:.2f} s / {bare:.2f} s = {spent / bare:.1f}"
         yield f"{name}: server's peak above idle", f"{held:.1f} posteriors"
 
 
@@ -147,11 +190,17 @@ def sites(given: Any) -> Iterator[tuple[str, str]]:
     found = []
     for count in (100, 1000):
         keys = BARE | {"data.source": "fashion-mnist", "data.sites": count, "data.rows": 60 * count}
-        lines = apart(partial(rounds_of, keys | {"model.hidden": "64", "rounds": 5}))
+        lines = apart(partial(rounds_of, keys | {"rounds": 3 if given.quick else 5}))
         found.append((typical(lines), lines[-1]["peak"] / 2**20))
     (few, small), (many, big) = found
     yield "1,000 / 100 sites: a round", f"{many:.1f} s / {few:.2f} s = {many / few:.1f}"
     yield "1,000 / 100 sites: server's peak", f"{big:.0f} MiB / {small:.0f} MiB = {big / small:.2f}"
+
+
+def start(given: Any) -> Iterator[tuple[str, str]]:
+    command = [sys.executable, "-m", "bayesfed", "--help"]
+    ask = partial(subprocess.run, command, capture_output=True, check=True)
+    yield "`bayesfed --help`", f"{statistics.median(timeit.repeat(ask, number=1)):.2f} s"
 
 
 def half(given: Any) -> Iterator[tuple[str, str]]:
@@ -166,7 +215,7 @@ def half(given: Any) -> Iterator[tuple[str, str]]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (whole, empty, large, sites, half)}
+    parts = {part.__name__: part for part in (whole, empty, large, sites, half, start)}
     parser = harness.options(__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     given = parser.parse_args()

@@ -6,9 +6,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import torch
-
-from bayesfed.posterior.gaussian import Natural
+from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.storage import digest, raw_bytes, writing
 
 
@@ -18,9 +16,10 @@ class DualCopy:
     _version = ""
     _dual: Natural | None = None
 
-    def read(self, version: str, like: Natural) -> Natural | None:
-        """The copy, if it is whole and is the one that the server means."""
-        return self._dual if version == self._version else None
+    def read(self, version: str, like: Gaussian) -> Natural | None:
+        """Hand over the copy, if it is whole and is the one that the server means."""
+        dual, self._dual = self._dual, None
+        return dual if version == self._version else None
 
     def write(self, dual: Natural) -> str:
         """Return the copy's version."""
@@ -34,8 +33,10 @@ class DualFile(DualCopy):
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def read(self, version: str, like: Natural) -> Natural | None:
-        dual = Natural(torch.empty_like(like.eta), torch.empty_like(like.precision))
+    def read(self, version: str, like: Gaussian) -> Natural | None:
+        dual = Natural(
+            like.mean.new_empty(like.mean.shape), like.mean.new_empty(like.variance.shape)
+        )
         try:
             with self._path.open("rb") as file:
                 for tensor in vars(dual).values():

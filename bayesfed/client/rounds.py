@@ -12,7 +12,8 @@ from bayesfed.client.training import Fit, first_posterior
 from bayesfed.client.workbench import ONLY_SIMULATED, RefusalError, Workbench
 from bayesfed.evaluation.predictive import Readout, Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance, squared_residual
-from bayesfed.posterior.gaussian import Gaussian, Natural, cavity, dual_step
+from bayesfed.posterior.duals import Either, cavity, dual_step
+from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.posterior.weights import Weights
 from bayesfed.tasks.rows import Rows
 from bayesfed.wire.checks import document, read_document
@@ -75,11 +76,11 @@ def train(site: str, bench: Workbench, state: State, content: RecordDict) -> Rec
     if job.kind == "pfedbayes":
         return _with_personal(turn, start)
 
-    consensus, dual = _natural(turn, start.gaussian) if job.penalty else None, None
+    consensus, dual = _as_summed(turn, start.gaussian) if job.penalty else None, None
     if "dual" in content:
         dual = Natural(**decode(content.array_records["dual"]))
-    elif consensus and job.dual_version:
-        dual = state.dual.read(job.dual_version, consensus)
+    elif job.dual_version:
+        dual = state.dual.read(job.dual_version, start.gaussian)
         if dual is None:
             return RecordDict({"outcome": document(Outcome(round=job.round, needs_dual=True))})
     fit = _fit(turn, start, consensus, dual)
@@ -89,28 +90,28 @@ def train(site: str, bench: Workbench, state: State, content: RecordDict) -> Rec
     if consensus is not None:
         if job.half:
             local = Weights.from_named(decode(record), layout).gaussian
-        version = state.dual.write(dual_step(dual, _natural(turn, local), consensus, job.dual_step))
+        own = "dual" not in content
+        moved = dual_step(dual, _as_summed(turn, local), consensus, job.dual_step, reuse=own)
+        version = state.dual.write(moved)
     return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit, version))})
 
 
-def _natural(turn: Turn, gaussian: Gaussian) -> Natural:
+def _as_summed(turn: Turn, gaussian: Gaussian) -> Either:
     """As the server has it. Before the first round, the global posterior is the prior."""
     if turn.job.kind == "isotropic":
         return Natural.isotropic(gaussian.mean, turn.job.proximal)
-    return _prior(turn, gaussian) if gaussian.is_point else gaussian.natural()
+    return _prior(turn, gaussian) if gaussian.is_point else gaussian
 
 
 def _prior(turn: Turn, like: Gaussian) -> Natural:
     return Natural.prior(turn.job.prior_precision, like.mean, turn.bench.settings.family == "full")
 
 
-def _fit(turn: Turn, start: Weights, consensus: Natural | None, dual: Natural | None) -> Fit:
+def _fit(turn: Turn, start: Weights, consensus: Either | None, dual: Natural | None) -> Fit:
     job, trainer, rows = turn.job, turn.bench.trainer, turn.rows()
     if job.kind == "point":
         return trainer.point(rows, job, start, start.gaussian.mean, job.proximal)
-    factor = consensus or _prior(turn, start.gaussian)
-    if dual is not None and job.penalty:
-        factor = cavity(factor, dual, job.penalty)
+    factor = cavity(consensus or _prior(turn, start.gaussian), dual, job.penalty or 1.0)
     if job.kind == "isotropic":
         return trainer.point(rows, job, start, factor.eta / job.proximal, job.proximal / job.ess)
     if start.gaussian.is_point:

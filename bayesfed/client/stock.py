@@ -15,7 +15,8 @@ from bayesfed.errors import UserError
 from bayesfed.optim import FusedIVON
 from bayesfed.optim.problem import trainable
 from bayesfed.optim.reference import pose, read_posterior
-from bayesfed.posterior.gaussian import Gaussian, Natural, cavity
+from bayesfed.posterior.duals import cavity
+from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
 from bayesfed.storage import digest
@@ -101,9 +102,8 @@ def _factor(job: Job, start: Gaussian, content: RecordDict) -> Natural:
     """This site reports no copy of its dual, so the server always sends it."""
     if not job.penalty or start.is_point:
         return Natural.prior(job.prior_precision, start.mean, full=False)
-    if "dual" not in content:
-        return start.natural()
-    return cavity(start.natural(), Natural(**decode(content.array_records["dual"])), job.penalty)
+    dual = Natural(**decode(content.array_records["dual"])) if "dual" in content else None
+    return cavity(start, dual, job.penalty)
 
 
 def _census(state: dict[str, Any], optimizer: Optimizer, name: str, rows: int) -> Census:

@@ -91,27 +91,6 @@ def _other_form(location: Tensor, spread: Tensor, reuse: bool) -> tuple[Tensor, 
     return apply(spread, location), spread
 
 
-def dual_step(dual: Natural | None, local: Natural, consensus: Natural, step: float) -> Natural:
-    """dual + step·(local − consensus), where no dual is zero.
-
-    Each operation rounds once, so a site and its server get the same bits on any processor.
-    """
-    moved = local - consensus
-    moved.eta.mul_(step)
-    moved.precision.mul_(step)
-    if dual is not None:
-        moved.add_(dual)
-    return moved
-
-
-def cavity(consensus: Natural, dual: Natural, penalty: float) -> Natural:
-    """consensus − dual/penalty: the factor of a site's local problem."""
-    return Natural(
-        consensus.eta.add(dual.eta, alpha=-1 / penalty),
-        consensus.precision.add(dual.precision, alpha=-1 / penalty),
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Gaussian:
     """A mean with a diagonal variance or a full covariance. Zero variance is a point estimate."""

@@ -69,9 +69,9 @@ class Checkpoint:
         with writing(self.folder):
             self._manifest(0).unlink(missing_ok=True)
 
-    def shelf(self, budget_mib: int, saved: Saved | None = None) -> Shelf:
+    def shelf(self, budget: int, saved: Saved | None = None) -> Shelf:
         stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
-        return Shelf(self._data, budget_mib * 2**20, stored, durable=True)
+        return Shelf(self._data, budget, stored, durable=True)
 
     def commit(self, saved: Saved, shelf: Shelf) -> None:
         """What this makes needless stays on the disk until the next `sweep`."""

@@ -22,7 +22,7 @@ _RESTARTS = 20
 
 def listening(venue: Venue, listen: str, insecure: bool) -> GrpcGrid:
     """The grid of `bayesfed server`."""
-    tls, budget = tls_files(venue.settings), venue.settings.memory_budget * 2**20
+    tls, budget = tls_files(venue.settings), venue.settings.budget_bytes
     grid = GrpcGrid(listen, tls, insecure, budget, venue.folder / "checkpoint", log.warning)
     log.info("listening on %s %s", grid.address, "with mutual TLS" if tls else "in plain text")
     return grid
@@ -37,7 +37,7 @@ class LaunchedGrid(GrpcGrid):
 
     def __init__(self, venue: Venue) -> None:
         assert venue.sites is not None
-        budget = venue.settings.memory_budget * 2**20
+        budget = venue.settings.budget_bytes
         super().__init__(
             "127.0.0.1:0", None, False, budget, venue.folder / "checkpoint", log.warning
         )

@@ -103,7 +103,7 @@ def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watc
     strict = simulation or not (ours or saved)
     directory = Directory(grid, roll, plan_of(saved) if saved else opening, strict)
     courier = Courier(grid, directory, venue.settings, simulation)
-    shelf = folder.checkpoint.shelf(venue.settings.memory_budget, saved)
+    shelf = folder.checkpoint.shelf(venue.settings.budget_bytes, saved)
     if saved is None:
         try:
             saved, weights = open_run(venue, courier, roll)

@@ -40,7 +40,7 @@ def withdraw(run: Path, site: str, out: Path) -> str:
         locks.enter_context(exclusive(out, "server"))
         target.refuse_if_taken()
         old = source.checkpoint.shelf(0, saved)
-        shelf = target.checkpoint.shelf(settings.memory_budget)
+        shelf = target.checkpoint.shelf(settings.budget_bytes)
         for key in saved.files:
             shelf[key] = old[key]
         federation = Federation(target, saved, shelf, Workbench(saved.given))

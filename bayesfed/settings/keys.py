@@ -221,10 +221,16 @@ class Settings(BaseModel):
         "workers", None, "Processes of the `local` engine.", "process", ge=1, le=1024)
     threads: int | None = _key(
         "threads", None, "Threads a process; 1 for a small model.", "process", ge=1, le=1024)
-    memory_budget: int = _key(
-        "memory-budget", 128, "MiB of replies and duals that the server keeps off the disk.",
+    memory_budget: int | None = _key(
+        "memory-budget", None,
+        "MiB of replies and duals that the server keeps off the disk; 128, or two replies.",
         "process", ge=0)
     # fmt: on
+
+    @property
+    def budget_bytes(self) -> int:
+        """Before the size of a reply is known."""
+        return 2**20 * (128 if self.memory_budget is None else self.memory_budget)
 
     def keyed(self) -> dict[str, Scalar]:
         """Every setting, under the key and in the spelling that users write."""

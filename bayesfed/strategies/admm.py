@@ -22,7 +22,8 @@ import torch
 from flwr.app import RecordDict
 
 from bayesfed.errors import RunError
-from bayesfed.posterior.gaussian import Gaussian, Natural, dual_step, is_positive
+from bayesfed.posterior.duals import Either, dual_step, natural_form
+from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
 from bayesfed.posterior.weights import Weights
 from bayesfed.strategies.screen import rms_distance
 from bayesfed.strategies.stock import Stock
@@ -46,7 +47,6 @@ class BayesADMM(Stock):
     """`BayesADMM(penalty=2, fraction_train=0.3)`; every key has a default."""
 
     name = "bayes-admm"
-    _start: Natural | None
 
     def penalty(self, site: str) -> float:
         """ρ_k."""
@@ -76,29 +76,30 @@ class BayesADMM(Stock):
         )
 
     def set_aside(self, site: str, local: Gaussian) -> None:
-        """Move the site's dual now, while the others still train. `combine` makes it count."""
-        reply = vars(self._natural(local, reuse=True))
-        if self.tuning.recipe == "paper":
-            self.shelf.keep(f"reply/{site}", reply)
-        else:
-            self.shelf[f"reply/{site}"] = reply
-        self._move_dual(site, Natural(**reply), self.tuning.damping)
+        """Move the site's dual now, while the others still train. `combine` makes it count.
 
-    def _move_dual(self, site: str, local: Natural, damping: float) -> None:
-        dual = self._get(f"dual/{site}") if f"dual/{site}" in self.shelf else None
-        dual = dual_step(dual, local, self._consensus(), damping * self.penalty(site))
+        The move holds all that `tuned` needs of a reply, so that recipe keeps none.
+        """
+        reply = self._natural(local, reuse=True)
+        if self.tuning.recipe == "paper":
+            self.shelf.keep(f"reply/{site}", vars(reply))
+        step = self.tuning.damping * self.penalty(site)
+        self._propose(site, dual_step(self._dual(site), reply, self._consensus(), step))
+
+    def _propose(self, site: str, dual: Natural) -> None:
         self._versions[site] = self.shelf.keep(f"next/{site}", vars(dual))
 
     def combine(self, sites: Sequence[str]) -> Gaussian:
         others, damping = self._absent_duals(sites), self.tuning.damping
-        total = self._sum(sites, others)
+        total = self._sum(sites, others, damping)
         for _ in range(_HALVINGS):
             if is_positive(total.precision):
                 break
             self.round.figures["damping"] = damping = damping / 2
             for site in sites:
-                self._move_dual(site, self._get(f"reply/{site}"), damping)
-            total = self._sum(sites, others)
+                moved, dual = self._get(f"next/{site}"), self._dual(site)
+                self._propose(site, (moved if dual is None else moved + dual) / 2)
+            total = self._sum(sites, others, damping)
         if damping != self.tuning.damping:
             log.warning(
                 "round %d: the precision turned negative; taking a smaller step", self.round.number
@@ -130,27 +131,42 @@ class BayesADMM(Stock):
             total.add_(self._get(f"dual/{site}"), -1 if running else 1)
         return total
 
-    def _sum(self, sites: Sequence[str], absent_duals: Natural | None) -> Natural:
+    def _sum(self, sites: Sequence[str], absent_duals: Natural | None, damping: float) -> Natural:
         """λ̄ from the duals under `next/`. Sums are in place, to spare memory."""
-        posteriors = {s: f"last/{s}" for s in self.ledger.sites if f"last/{s}" in self.shelf}
-        posteriors |= {site: f"reply/{site}" for site in sites}
-        share = self.pull / sum(map(self.penalty, sorted(posteriors)))
         total = self._prior()
         if absent_duals is not None:
             total.add_(absent_duals)
-            if share and self.tuning.recipe == "tuned":
-                total.add_(self._consensus(), self.pull * (1 - share ** (_MAKE_UP - 1)))
-                share **= _MAKE_UP
-        for site in sites:
-            total.add_(self._get(f"next/{site}"))
-        for site, key in sorted(posteriors.items()) if share else ():
-            total.add_(self._get(key), share * self.penalty(site))
+        if self.tuning.recipe == "paper":
+            for site in sites:
+                total.add_(self._get(f"next/{site}"))
+            self._add_posteriors(total, sites)
+        else:
+            self._add_duals_and_moves(total, sites, damping, everyone=absent_duals is None)
         total.eta.div_(1 + self.pull)
         total.precision.div_(1 + self.pull)
         return total
 
+    def _add_posteriors(self, total: Natural, sites: Sequence[str]) -> None:
+        """Σρ_k·λ_k, with each site's last λ_k, scaled up for those never heard from."""
+        keys = {site: f"last/{site}" for site in self.ledger.sites if f"last/{site}" in self.shelf}
+        keys |= {site: f"reply/{site}" for site in sites}
+        share = self.pull / sum(map(self.penalty, sorted(keys)))
+        for site in sorted(keys) if share else ():
+            total.add_(self._get(keys[site]), share * self.penalty(site))
+
+    def _add_duals_and_moves(
+        self, total: Natural, sites: Sequence[str], damping: float, everyone: bool
+    ) -> None:
+        """Σu_k + R·λ̄ + gain·Σρ_k·(λ_k − λ̄), in which ρ_k·(λ_k − λ̄) is u_k's move / damping."""
+        share = self.pull / sum(map(self.penalty, sites))
+        gain = (share if everyone else share**_MAKE_UP) / damping
+        total.add_(natural_form(self._consensus()), self.pull)
+        for site in sites:
+            total.add_(self._get(f"next/{site}"), 1 + gain)
+            if (dual := self._dual(site)) is not None:
+                total.add_(dual, -gain)
+
     def _advance(self, sites: Sequence[str], absent_duals: Natural | None) -> None:
-        self._start = None
         for site in sites:
             self.shelf.move(f"next/{site}", f"dual/{site}")
             if self.tuning.recipe == "paper":
@@ -166,14 +182,15 @@ class BayesADMM(Stock):
     def _get(self, key: str) -> Natural:
         return Natural(**self.shelf[key])
 
-    def _consensus(self) -> Natural:
+    def _dual(self, site: str) -> Natural | None:
+        return self._get(f"dual/{site}") if f"dual/{site}" in self.shelf else None
+
+    def _consensus(self) -> Either:
         """λ̄ as this round's sites have it. Before the first round it is the prior."""
-        if self._start is None:
-            start = self.round.start.gaussian
-            self._start = (
-                self._prior() if self.bayesian and start.is_point else self._natural(start)
-            )
-        return self._start
+        start = self.round.start.gaussian
+        if not self.bayesian:
+            return self._natural(start)
+        return self._prior() if start.is_point else start
 
     def _prior(self) -> Natural:
         like, full = self.weights.gaussian.mean, self.tuning.family == "full"
@@ -206,7 +223,6 @@ class BayesADMM(Stock):
         self._copies: dict[str, str] = getattr(self, "_copies", {})
         self._sent_whole: set[str] = set()
         self._versions: dict[str, str] = {}
-        self._start = None
 
     def instruction(self, site: str) -> RecordDict:
         content, version = super().instruction(site), self.ledger.sites[site].dual_version
@@ -231,8 +247,7 @@ class BayesADMM(Stock):
     def withdraw(self, site: str) -> None:
         """Take a site's dual out of λ̄, and out of every other λ_j, which holds it too."""
         del self.ledger.sites[site]
-        if f"dual/{site}" in self.shelf:
-            gone = self._get(f"dual/{site}")
+        if (gone := self._dual(site)) is not None:
             self._rewrite(lambda dual: dual, lambda local: local - gone)
             self.shelf.drop(f"dual/{site}")
             self.shelf.drop(f"last/{site}")

@@ -95,6 +95,8 @@ class Method:
         named = like.named(task.layout, self.bayesian)
         self._expected = shapes_of(named)
         self.reply_bytes = sum(t.nbytes + 1024 for t in named.values()) + _FRAMING_BYTES
+        if settings.memory_budget is None:
+            shelf.widen(2 * self.reply_bytes)
 
     def sample(self, number: int) -> list[str]:
         """The sites of a round, drawn from all that have joined, connected or not."""

@@ -18,6 +18,8 @@ _SYNCS_AT_ONCE = 16
 """A file system serves syncs that wait together with one flush of its journal."""
 _SMALL_BYTES, _IN_ONE_FILE = 2**16, 64
 """Small items share a file, since a file costs more than their bytes do."""
+_LARGE_BYTES = 2**24
+"""A larger item that must go to the disk anyway is cheap to map, and is never held."""
 
 
 class Stored(NamedTuple):
@@ -41,7 +43,8 @@ class Shelf:
         stored: Mapping[str, Stored] | None = None,
         durable: bool = False,
     ) -> None:
-        self._folder, self._room, self._durable = folder, budget, durable
+        self._folder, self._durable = folder, durable
+        self._budget, self._used = budget, 0
         self._stored = dict(stored or {})
         self._held: dict[str, Item] = {}
         self._unsettled: dict[str, Future[None] | None] = {}
@@ -58,18 +61,25 @@ class Shelf:
 
     def __setitem__(self, key: str, item: Item) -> None:
         self.drop(key)
-        if _size(item) <= self._room:
+        if _size(item) <= self._budget - self._used:
             self._held[key] = item
-            self._room -= _size(item)
+            self._used += _size(item)
         else:
             self._stored[key] = self._write(item)
+
+    def widen(self, budget: int) -> None:
+        self._budget = max(self._budget, budget)
 
     def keep(self, key: str, item: Item) -> str:
         """Shelve an item that should outlast the round, and return its digest.
 
         It starts for the disk at once, so that `settle` has less to wait for.
         """
-        self[key] = item
+        if self._durable and _size(item) > _LARGE_BYTES:
+            self.drop(key)
+            self._stored[key] = self._write(item)
+        else:
+            self[key] = item
         if key not in self._stored:
             if not self._durable or _size(item) <= _SMALL_BYTES:
                 return digest(item)
@@ -79,7 +89,7 @@ class Shelf:
         return self._stored[key].checksum
 
     def drop(self, key: str) -> None:
-        self._room += _size(self._held.pop(key, {}))
+        self._used -= _size(self._held.pop(key, {}))
         stored = self._stored.pop(key, None)
         if stored and stored.file in self._unsettled:
             if syncing := self._unsettled.pop(stored.file):

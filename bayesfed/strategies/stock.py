@@ -220,7 +220,7 @@ class Stock(Method, Strategy):
         sites = {name: Member(rows=census.rows) for name, census in found.items()}
         tuning = derive(self.settings, [m.rows for m in sites.values()], layout.size, linear=False)
         self._spool = tempfile.TemporaryDirectory(prefix="bayesfed-")
-        shelf = Shelf(Path(self._spool.name), self.settings.memory_budget * 2**20)
+        shelf = Shelf(Path(self._spool.name), self.settings.budget_bytes)
         buffers = {name: state[name] for name in first.buffers}
         shelf[GLOBAL] = Weights(Gaussian.point(layout.join(state)), buffers).packed()
         ledger = Ledger(segments=[tuning.rounds], sites=sites)
