@@ -17,7 +17,7 @@ from bayesfed.wire.checks import document
 from bayesfed.wire.jobs import Outcome
 from bayesfed.wire.records import encode
 
-ROWS = {"a": 20, "b": 30, "c": 50}
+ROWS = {"a": 20, "b": 30, "c": 40, "d": 10}
 PAPER = {"lr": 5e-5, "hess-init": 1e-3, "beta2": 0.9998}
 LAYOUT = Layout({"weight": (4,)})
 
@@ -58,6 +58,13 @@ def test_the_tuned_recipe_is_refused_where_there_is_no_ivon():
         derive(parse({"recipe": "tuned", "method": "fedavg"}), [10], 4, linear=False)
 
 
+def answer(method, site, mean, precision):
+    arrays = encode(Weights(Gaussian(mean, 1 / precision)).named(LAYOUT))
+    outcome = document(Outcome(round=method.round.number))
+    assert method.accept(site, RecordDict({"arrays": arrays, "outcome": outcome}))
+    return torch.stack([mean * precision, precision])
+
+
 @pytest.mark.parametrize("recipe", ["paper", "tuned"])
 def test_the_server_step_with_absent_sites(recipe, tmp_path):
     keys = {"recipe": recipe, "penalty": 2, "damping": 0.5, "prior-precision": 3}
@@ -65,14 +72,11 @@ def test_the_server_step_with_absent_sites(recipe, tmp_path):
     share = {site: rows / 100 for site, rows in ROWS.items()}
     prior = consensus = torch.tensor([[0.0], [3.0]]).expand(2, 4)
     duals, last = 0, {}
-    for present in ("abc", "b", "ac"):
+    for present in ("abcd", "b", "d", "b", "ac", "c"):
         method.begin()
         for site in present:
             mean, precision = torch.randn(4, generator=source), 9 + torch.rand(4, generator=source)
-            arrays = encode(Weights(Gaussian(mean, 1 / precision)).named(LAYOUT))
-            outcome = document(Outcome(round=method.round.number))
-            assert method.accept(site, RecordDict({"arrays": arrays, "outcome": outcome}))
-            last[site] = torch.stack([mean * precision, precision])
+            last[site] = answer(method, site, mean, precision)
         method.fold()
 
         moves = sum(share[site] * (last[site] - consensus) for site in present)
@@ -84,3 +88,16 @@ def test_the_server_step_with_absent_sites(recipe, tmp_path):
         consensus = (prior + duals + 2 * sites) / 3
         found = method.weights.gaussian.natural()
         torch.testing.assert_close(torch.stack([found.eta, found.precision]), consensus)
+
+
+@pytest.mark.parametrize("recipe", ["paper", "tuned"])
+def test_a_step_to_a_negative_precision_is_halved(recipe, tmp_path):
+    keys = {"recipe": recipe, "penalty": 2, "damping": 2, "prior-precision": 3}
+    method = opened(keys, tmp_path)
+    method.begin()
+    for site in ROWS:
+        answer(method, site, torch.ones(4), torch.ones(4))
+    # (3 + 2·damping·(1 − 3) + 2·1)/3 is −1 at a damping of 2.
+    assert method.fold()["damping"] == 1
+    torch.testing.assert_close(method.weights.gaussian.variance, torch.full((4,), 3.0))
+    torch.testing.assert_close(method.weights.gaussian.mean, torch.full((4,), 4.0))
