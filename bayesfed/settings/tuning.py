@@ -104,6 +104,11 @@ def derive(
     }
     if derived["recipe"] == "tuned":
         derived |= _tuned(settings, total, len(rows), steps, rounds)
+    elif not (adam or linear or settings.lr or settings.hess_init):
+        seen = total / len(rows) if settings.method == "local" else total
+        hess_init = max(0.1, _least_precision(steps) * temperature / seen)
+        lr = hess_init / 2
+        derived |= {"hess_init": hess_init, "lr": lr, "clip": _reach(0.005, steps) / lr}
     chosen = {name: getattr(settings, name) for name in derived}
     return Tuning(**derived | {name: v for name, v in chosen.items() if v is not None})
 
@@ -116,6 +121,19 @@ def _recipe(settings: Settings, ivon: bool, classifier: bool) -> str:
     by_hand = None not in (settings.lr, settings.hess_init, settings.beta2)
     suits = ivon and classifier and settings.method == "bayes-admm" and not settings.model_loss
     return settings.recipe or ("tuned" if suits and not by_hand else "paper")
+
+
+def _least_precision(steps: float) -> float:
+    """Of a network's first weights, however few the rows.
+
+    Wider noise drowns the small signal of a new network, and a short run never gets it back.
+    """
+    return min(6000.0, max(400.0, 6e5 / steps))
+
+
+def _reach(usual: float, steps: float) -> float:
+    """The farthest that a weight moves in a step. A short run must still be able to get far."""
+    return max(usual, min(0.02, 1.3 / steps))
 
 
 def _tuned(
@@ -131,10 +149,10 @@ def _tuned(
     gain, present = (penalty, settings.fraction_train) if admm else (1.0, 1.0)
     temperature = settings.temperature or 0.04
     # Only the duals of the first round's sites hold `hess-init`.
-    hess_init = settings.hess_init or 0.075 * temperature / present
+    least = _least_precision(steps) / total
+    hess_init = settings.hess_init or temperature * max(0.075 / present, least)
     lr = settings.lr or 0.4 * gain * hess_init * math.sqrt(present) * (sites / 10) ** 0.1
-    # The farthest that a weight moves in a step: the fewer the steps of a round, the farther.
-    reach = min(0.006, 0.014 / math.sqrt(steps / rounds))
+    reach = _reach(min(0.006, 0.014 / math.sqrt(steps / rounds)), steps)
     values = {
         "lr": lr,
         "temperature": temperature,

@@ -4,6 +4,7 @@ import pytest
 import torch
 from flwr.app import RecordDict
 
+import bayesfed
 from bayesfed.errors import UserError
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
@@ -101,3 +102,14 @@ def test_a_step_to_a_negative_precision_is_halved(recipe, tmp_path):
     assert method.fold()["damping"] == 1
     torch.testing.assert_close(method.weights.gaussian.variance, torch.full((4,), 3.0))
     torch.testing.assert_close(method.weights.gaussian.mean, torch.full((4,), 4.0))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"rounds": 3}, {"rounds": 3, "method": "fedivon"}, {"rounds": 8, "model.kind": "cnn"}],
+    ids=str,
+)
+def test_a_short_run_on_few_rows_learns(keys, tmp_path):
+    """With first noise that follows the rows alone, the CNN stays at chance."""
+    plain = {"data.sites": 4, "data.split": "dirichlet:0.5", "personalize": "none", "workers": 1}
+    assert bayesfed.run(plain | keys, tmp_path).summary["global"]["accuracy"] > 0.75

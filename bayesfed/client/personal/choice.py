@@ -7,7 +7,7 @@ unless others beat it by a standard error, and then it takes the best of those.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,8 +49,21 @@ class Entry:
         return lead > math.hypot(error, 1 / len(self.nll))
 
 
-Field = tuple[Entry, Entry, Iterator[Entry]]
-"""The global model, the safe choice, and the others, which are made one at a time."""
+@dataclass(frozen=True, eq=False)
+class Field:
+    """`rivals` must beat the `safe` choice. `outsiders` seldom win, and must beat the best one."""
+
+    shared: Entry
+    safe: Entry
+    rivals: Sequence[Entry]
+    outsiders: Sequence[Entry] = ()
+
+    def winner(self) -> Entry:
+        best = self.safe
+        for entries in (self.rivals, self.outsiders):
+            ahead = [entry for entry in entries if entry.beats(best)]
+            best = min(ahead, key=lambda entry: float(entry.nll.mean()), default=best)
+        return best
 
 
 def choose(footing: Footing, alone: Candidate | None, local: Candidate | None) -> Personal:
@@ -59,14 +72,11 @@ def choose(footing: Footing, alone: Candidate | None, local: Candidate | None) -
         footing = footing.with_select_rows()
         safe = labels.label_prior(footing) if labels.is_skewed(footing) else footing.shared
         return Personal(safe, alone, local)
-    shared, best, others = (
+    field = (
         _by_leaving_out(footing, alone) if footing.exact else _by_select_rows(footing, alone, local)
     )
-    safest = best
-    for entry in others:
-        if entry.beats(safest) and entry.nll.mean() < best.nll.mean():
-            best = entry
-    return Personal(best.make(footing.with_select_rows()), alone, local, *best.lead(shared))
+    best = field.winner()
+    return Personal(best.make(footing.with_select_rows()), alone, local, *best.lead(field.shared))
 
 
 def _by_select_rows(footing: Footing, alone: Candidate | None, local: Candidate | None) -> Field:
@@ -85,27 +95,34 @@ def _by_select_rows(footing: Footing, alone: Candidate | None, local: Candidate 
 
         return entry(model, make)
 
-    start = footing.shared
-    shared = safe = entry(start)
-    if labels.is_skewed(footing):
-        start = labels.label_prior(footing)
+    skewed = labels.is_skewed(footing)
+    start = labels.label_prior(footing) if skewed else footing.shared
+    shared = safe = entry(footing.shared)
+    if skewed:
         safe = entry(start, labels.label_prior)
+    if alone is None or local is None:
+        return Field(shared, safe, [shared])
 
-    def others() -> Iterator[Entry]:
-        yield shared
-        if alone is None or local is None:
-            return
-        for strength in STEPS[1:-1]:
-            yield entry(blend(start, local, footing.settings, strength))
-        yield entry(alone)
-        if local is not alone:
-            yield refitted(local, partial(fitting.finetune, start=footing.shared))
-        if not footing.point:
-            recipe = partial(fitting.prior, start=labels.in_the_bias(footing, start), beta=1.0)
-            with suppress(DivergedError):
-                yield refitted(footing.rescaled(recipe(footing)), recipe)
+    def projected(strength: float) -> Entry:
+        def make(everything: Footing) -> Candidate:
+            near = labels.label_prior(everything) if skewed else start
+            return blend(near, far.make(everything), footing.settings, strength)
 
-    return shared, safe, others()
+        return entry(blend(start, local, footing.settings, strength), make)
+
+    finetune = partial(fitting.finetune, start=footing.shared)
+    far = entry(alone) if local is alone else refitted(local, finetune)
+    hedge, *between = map(projected, STEPS[1:-1])
+    rivals = [shared, safe, hedge, *between, far]
+    # A short way towards the site's own fit gains a little nearly always, too little to show.
+    if skewed and not safe.beats(hedge):
+        safe = hedge
+    outsiders = [] if local is alone else [entry(alone)]
+    if not footing.point:
+        recipe = partial(fitting.prior, start=labels.in_the_bias(footing, start), beta=1.0)
+        with suppress(DivergedError):
+            outsiders.append(refitted(footing.rescaled(recipe(footing)), recipe))
+    return Field(shared, safe, rivals, outsiders)
 
 
 def _by_leaving_out(footing: Footing, alone: Candidate | None) -> Field:
@@ -137,7 +154,7 @@ def _by_leaving_out(footing: Footing, alone: Candidate | None) -> Field:
         if not footing.contributed:  # Bayes's rule, which counts no row twice.
             field.append(fitted(fitting.prior(footing, start, 1.0)))
     if alone is None:
-        return shared, safe, iter(field)
+        return Field(shared, safe, field)
 
     far = left_out(alone, once)
     field.append(entry(far, alone.readout, lambda _: alone))
@@ -152,4 +169,4 @@ def _by_leaving_out(footing: Footing, alone: Candidate | None) -> Field:
         enough = len(footing.train) >= footing.network.layout.size
         if strength == 1 and enough and field[-1].nll.mean() < safe.nll.mean():
             safe = field[-1]
-    return shared, safe, iter(field)
+    return Field(shared, safe, field)
