@@ -3,7 +3,7 @@
     python -m benchmarks.accuracy [CASE ...] [--only ours|fedavg] [--heart FOLDER]
 
 Ours is the last round with no tuning key given: once holding back the default share of rows, and
-once training on all. FedAvg is tuned on the first seed's validation rows; see baseline.py.
+once training on all. FedAvg is tuned on validation rows; see baseline.py.
 """
 
 from collections.abc import Iterator, Sequence
@@ -59,8 +59,8 @@ def rows(name: str, given: Any) -> Iterator[list[str]]:
                 runs = [harness.run(keys | own | seed) for seed in seeds]
                 yield [name, f"`{method}`{label}", *cells([run.summary["global"] for run in runs])]
     if given.only != "ours":
-        choice = baseline.tuned(keys | seeds[0], 0.01 if name in ("heart", "diabetes") else 0.001)
-        results = [baseline.stopped_early(keys | seed | choice) for seed in seeds]
+        first_lr = 0.01 if name in ("heart", "diabetes") else 0.001
+        choice, results = baseline.tuned(keys, seeds, first_lr)
         label = f"FedAvg, lr {choice['lr']:g}, decay {choice.get('weight-decay', 0):g}"
         yield [name, label, *cells([result["plain"] for result in results])]
         scaled = "noise fitted" if "rmse" in results[0]["plain"] else "temperature-scaled"

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from bayesfed.tasks.rows import Rows
 from benchmarks import harness
 from benchmarks.harness import Keys
 
+CLOSE = 0.004
 DECAYS = (0.1, 1.0)
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)
 
@@ -84,11 +85,17 @@ def stopped_early(keys: Keys) -> dict[str, Any]:
     return dict(json.loads(result.read_text()))
 
 
-def tuned(keys: Keys, lr: float) -> Keys:
-    """Move the learning rate from `lr` for as long as that helps, and then try weight decay."""
+def tuned(keys: Keys, seeds: Sequence[Keys], lr: float) -> tuple[Keys, list[dict[str, Any]]]:
+    """The best choice, and its results on each seed.
+
+    On the first seed the learning rate moves from `lr` for as long as that helps, and then weight
+    decay is tried. Choices that come close to the best meet again on all seeds.
+    """
+    tried: list[Keys] = []
 
     def nll(choice: Keys) -> float:
-        return float(stopped_early(keys | choice)["nll"])
+        tried.extend([choice] * (choice not in tried))
+        return float(stopped_early(keys | seeds[0] | choice)["nll"])
 
     best: Keys = {"lr": lr}
     while True:
@@ -97,4 +104,10 @@ def tuned(keys: Keys, lr: float) -> Keys:
         if found == best:
             break
         best = found
-    return min([best, *(best | {"weight-decay": decay} for decay in DECAYS)], key=nll)
+    least = min(map(nll, [best, *(best | {"weight-decay": decay} for decay in DECAYS)]))
+    finals = [
+        (choice, [stopped_early(keys | seed | choice) for seed in seeds])
+        for choice in tried
+        if nll(choice) < least + CLOSE
+    ]
+    return min(finals, key=lambda final: sum(result["nll"] for result in final[1]))

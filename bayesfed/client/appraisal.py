@@ -51,8 +51,8 @@ def appraisal(site: str, bench: Workbench, folder: Path, sites: int) -> Appraisa
     models = {r: read_posterior(folder / f) for r, f in files.items() if (folder / f).exists()}
     settings, network = bench.settings, bench.network
     samplers = {
-        role: Sampler(network, weights, int(card.settings["samples"]), settings.seed)
-        for role, (weights, _, card) in models.items()
+        role: Sampler(network, weights, settings.samples, settings.seed)
+        for role, (weights, _, _) in models.items()
     }
     cards = {role: model[2] for role, model in models.items()}
     tallies: dict[str, list[Tally]] = {role: [] for role in (*models, "differences")}

@@ -93,15 +93,6 @@ def logit_moments(
     return mean, covariance
 
 
-def expected_squared_residual(
-    features: Tensor, targets: Tensor, posterior: Gaussian, bias: bool
-) -> float:
-    """Σ E_q[(y − prediction)²], a site's part in the EM update of the noise variance."""
-    targets = _checked_targets(targets, "gaussian", Layer(features, 1, bias, len(posterior.mean)))
-    mean, variance = logit_moments(features, posterior, 1, bias)
-    return float((targets - mean[:, 0]).square().sum() + variance.sum())
-
-
 def _regress(layer: Layer, targets: Tensor, weight: float, factor: Natural) -> Gaussian:
     eta = factor.eta.clone()
     for rows, inputs in layer.chunks():

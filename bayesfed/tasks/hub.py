@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bayesfed.errors import UserError
 from bayesfed.settings import Settings
-
-Labelled = tuple[NDArray[Any], NDArray[Any]]
+from bayesfed.tasks.public import Labelled
 
 _TARGETS = ("label", "fine_label", "labels", "character", "target")
 

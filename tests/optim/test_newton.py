@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from bayesfed.errors import UserError
 from bayesfed.optim import newton_layer, newton_search
-from bayesfed.optim.newton import expected_squared_residual, logit_moments, solve
+from bayesfed.optim.newton import logit_moments, solve
 from bayesfed.optim.newton_likelihoods import Logistic
 from bayesfed.posterior.divergence import kl
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
@@ -93,8 +93,6 @@ def test_regression_is_exact_in_one_step(bias):
     covariance = (factor.precision + 4 * inputs.T @ inputs).inverse()
     mean = covariance @ (factor.eta + 4 * inputs.T @ y)
     assert_close(vars(q), {"mean": mean, "variance": covariance}, atol=1e-12, rtol=0)
-    residual = (y - inputs @ mean).square().sum() + (inputs @ covariance @ inputs.T).trace()
-    assert expected_squared_residual(x, y, q, bias) == pytest.approx(float(residual))
 
 
 @pytest.mark.parametrize(("outputs", "within"), [(1, 1e-8), (3, 5e-3)])
