@@ -6,10 +6,14 @@ import sys
 from typing import Annotated
 
 import typer
+import typer.core
 
 from bayesfed import __version__
 from bayesfed.cli import certs, compare, init, models, personalize, report, simulate, training
 from bayesfed.errors import BayesfedError, UserError
+
+# Typer 0.20 escapes "[required]" for Rich even where Rich does not print the help.
+setattr(typer.core, "HAS_RICH", False)  # noqa: B010
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -43,7 +43,9 @@ def personalize(
         return
     done = revisit.personalise(out)
     strength = "" if done.result.strength is None else f", strength {done.result.strength:.4g}"
-    print(f"Site {revisit.site!r} now has {done.result.personalizer}{strength}, in {done.folder}")
+    chosen = done.result.personalizer
+    chosen = "the global model" if chosen == "none" else f"the personaliser {chosen}{strength}"
+    print(f"Site {revisit.site!r} now has {chosen}, in {done.folder}")
     if done.earlier:
         print(f"Its earlier model is in {done.earlier}")
     for note in done.result.notes:

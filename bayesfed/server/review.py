@@ -23,9 +23,11 @@ def training(federation: Federation) -> dict[str, Any]:
     posterior = method.weights.gaussian if method.shares_weights else None
     scored = [line for line in lines if "nll" in line.get("validation", {})]
     thinned = scored[:: -max(1, math.ceil(len(scored) / _CURVE_POINTS))][::-1]
+    # A withdrawal makes every curve jump, which is no trend.
+    since = max((at + 1 for at, line in enumerate(lines) if "withdrawn" in line), default=0)
     return {
         "diagnostics": diagnostics.of_training(
-            diagnostics.Training(federation.settings, lines, rows, posterior)
+            diagnostics.Training(federation.settings, lines[since:], rows, posterior)
         ),
         "validation": {str(line["round"]): line["validation"]["nll"] for line in thinned},
     }

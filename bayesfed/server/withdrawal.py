@@ -49,10 +49,10 @@ def withdraw(run: Path, site: str, out: Path) -> str:
         method.withdraw(site)
         saved.run_id, saved.closed = secrets.token_hex(8), False
         saved.withdrawn.append(site)
+        saved.line["withdrawn"] = saved.withdrawn
         federation.commit()
-        target.write_metrics(
-            [line for line in read_metrics(run) if line["round"] <= saved.ledger.round]
-        )
+        earlier = [line for line in read_metrics(run) if line["round"] < saved.ledger.round]
+        target.write_metrics([*earlier, saved.line])
         target.write_config(federation.settings)
         card = plan_of(saved).card().model_copy(update={"readout": federation.readout})
         write_posterior(out / POSTERIOR, method.weights, federation.network.layout, card)

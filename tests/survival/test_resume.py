@@ -54,7 +54,7 @@ def newest_files(folder):
     """The last manifest, and the files that only it names."""
     old, new = sorted((folder / "checkpoint").glob("round-*.json"))
     named = [
-        {f for f, _ in json.loads(m.read_text())["state"]["files"].values()} for m in (old, new)
+        {f for f, *_ in json.loads(m.read_text())["state"]["files"].values()} for m in (old, new)
     ]
     return [new, *(folder / "checkpoint/data" / file for file in sorted(named[1] - named[0]))]
 
@@ -138,7 +138,7 @@ def test_the_reader_gives_a_true_round_whatever_becomes_of_a_file(runs, data):
 
     truth = state()
     files = newest_files(runs / "half")
-    path = files[data.draw(st.sampled_from([0, 0, 1, 2]))]
+    path = data.draw(st.sampled_from(files))
     whole = path.read_bytes()
     at = data.draw(st.integers(0, 400) | st.integers(0, len(whole)))
     cut = data.draw(st.sampled_from([0, 1, 8, len(whole)]))

@@ -7,6 +7,7 @@ import bayesfed
 from bayesfed.errors import UserError
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.server.withdrawal import withdraw
+from bayesfed.storage import read_tensors
 from tests.support import QUICK, linear_posterior, pooled_regression, regression_sites
 from tests.survival.processes import Commands
 from tests.survival.rig import Deployment
@@ -38,7 +39,8 @@ def test_a_linear_regression_forgets_the_site_exactly(method, tmp_path):
     assert_pooled(tmp_path / "new", sites)
     stored = Checkpoint(tmp_path / "new").latest().files
     assert not any(key.endswith("s1") for key in stored)
-    assert len(list((tmp_path / "new/checkpoint/data").iterdir())) == len(stored)
+    files = (tmp_path / "new/checkpoint/data").iterdir()
+    assert sum(len(read_tensors(file)[0]) for file in files) == 2 * len(stored)
 
     (tmp_path / "data/s1.csv").unlink()
     new = bayesfed.run({"rounds": method["rounds"] + 5}, tmp_path / "new", resume=True)
@@ -78,6 +80,16 @@ def test_an_approximate_removal_says_so_and_what_remains(tmp_path):
     assert "can overshoot" in account
     assert "the shared scaling" in account
     assert bayesfed.load(tmp_path / "new").predict(np.zeros((2, 64))).probabilities.shape == (2, 10)
+
+
+def test_the_jump_at_a_withdrawal_is_not_called_overfitting(tmp_path):
+    old = bayesfed.run(QUICK | {"rounds": 20, "data.rows": 1200}, tmp_path / "old")
+    withdraw(old.path, "site-001", tmp_path / "new")
+    new = bayesfed.run({"rounds": 23}, tmp_path / "new", resume=True)
+    before, after = new.metrics[19:21]
+    assert before["withdrawn"] == ["site-001"]
+    assert after["validation"]["nll"] > before["validation"]["nll"] + 0.5
+    assert new.summary["diagnostics"] == []
 
 
 @pytest.mark.parametrize(
