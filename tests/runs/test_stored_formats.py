@@ -1,4 +1,4 @@
-"""Folders in format 1, which every later release must open. Add fixtures; never change these."""
+"""Stored folders, which every later release must open. Add fixtures; never change these."""
 
 import json
 import shutil
@@ -10,19 +10,22 @@ import pytest
 import bayesfed
 from bayesfed.tasks.public import digits
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").iterdir())
 
 
-@pytest.fixture
-def stored(tmp_path):
-    return Path(shutil.copytree(FIXTURES, tmp_path / "copy"))
+@pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return Path(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def expected(stored, site=None):
+    return json.loads((stored / "expected.json").read_text())[site or "global"]
 
 
 @pytest.mark.parametrize("site", [None, "site-001"])
 def test_a_finished_run_predicts_as_it_did(site, stored):
     found = bayesfed.load(stored / "finished", site).predict(digits()[0][:3])
-    np.testing.assert_allclose(found.probabilities, EXPECTED[site or "global"], atol=1e-4)
+    np.testing.assert_allclose(found.probabilities, expected(stored, site), atol=1e-4)
 
 
 def test_a_finished_run_gives_a_report_and_can_be_extended(stored, call):
@@ -35,4 +38,4 @@ def test_a_checkpoint_resumes_to_where_the_finished_run_is(stored):
     run = bayesfed.run({}, stored / "mid-run", resume=True)
     assert [line["round"] for line in run.metrics] == [1, 2, 3, 4]
     found = bayesfed.load(run).predict(digits()[0][:3])
-    np.testing.assert_allclose(found.probabilities, EXPECTED["global"], atol=0.01)
+    np.testing.assert_allclose(found.probabilities, expected(stored), atol=0.01)
