@@ -92,6 +92,7 @@ class LocalGrid(BaseGrid):
             threading.Thread(target=self._feed, args=(pipe,), daemon=True).start()
 
     def _feed(self, pipe: socket.socket) -> None:
+        pipe.setblocking(True)  # whatever the process's default timeout
         try:
             with pipe:
                 for message in iter(self._jobs.get, None):
@@ -187,6 +188,7 @@ def _work(
     pipe: socket.socket, bench: Workbench | Mapping[str, Scalar], folder: Path, sites: list[str]
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
+    pipe.setblocking(True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     host = _Host(bench if isinstance(bench, Workbench) else Workbench(bench, True), folder, sites)
     try:

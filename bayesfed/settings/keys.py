@@ -223,7 +223,7 @@ class Settings(BaseModel):
         "threads", None, "Threads a process; 1 for a small model.", "process", ge=1, le=1024)
     memory_budget: int | None = _key(
         "memory-budget", None,
-        "MiB of replies and duals that the server keeps off the disk; 128, or two replies.",
+        "MiB of replies and small duals kept off the disk: 128, but room for two checked replies.",
         "process", ge=0)
     # fmt: on
 

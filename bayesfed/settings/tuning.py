@@ -104,10 +104,10 @@ def derive(
     }
     if derived["recipe"] == "tuned":
         derived |= _tuned(settings, total, len(rows), steps, rounds)
-    elif not (adam or linear or settings.lr or settings.hess_init):
+    elif not (adam or linear):
         seen = total / len(rows) if settings.method == "local" else total
-        hess_init = max(0.1, _least_precision(steps) * temperature / seen)
-        lr = hess_init / 2
+        hess_init = settings.hess_init or max(0.1, _least_precision(steps) * temperature / seen)
+        lr = settings.lr or hess_init / 2
         derived |= {"hess_init": hess_init, "lr": lr, "clip": _reach(0.005, steps) / lr}
     chosen = {name: getattr(settings, name) for name in derived}
     return Tuning(**derived | {name: v for name, v in chosen.items() if v is not None})

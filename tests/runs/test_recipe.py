@@ -113,3 +113,12 @@ def test_a_short_run_on_few_rows_learns(keys, tmp_path):
     """With first noise that follows the rows alone, the CNN stays at chance."""
     plain = {"data.sites": 4, "data.split": "dirichlet:0.5", "personalize": "none", "workers": 1}
     assert bayesfed.run(plain | keys, tmp_path).summary["global"]["accuracy"] > 0.75
+
+
+@pytest.mark.parametrize("method", ["bayes-admm", "fedivon", "local"])
+@pytest.mark.parametrize("name", ["lr", "hess_init", "clip", "beta2", "penalty"])
+def test_giving_a_derived_value_by_hand_changes_no_other(method, name):
+    def tuning(keys):
+        return derive(parse({"method": method, "rounds": 3} | keys), [100, 100], 4, False, True)
+
+    assert tuning({name.replace("_", "-"): getattr(tuning({}), name)}) == tuning({})

@@ -1,6 +1,8 @@
-"""What a round costs in bytes."""
+"""What travels between the server and its sites."""
 
 import shutil
+import socket
+import time
 
 import bayesfed
 from tests.support import QUICK, assert_same_posterior
@@ -36,3 +38,12 @@ def test_a_site_that_loses_its_dual_gets_the_servers(tmp_path):
     assert_same_posterior(clean, mended)
     assert mended.metrics[2]["bytes_sent"] > 2 * clean.metrics[2]["bytes_sent"]
     assert mended.metrics[3]["bytes_sent"] == clean.metrics[3]["bytes_sent"]
+
+
+def test_workers_outwait_the_default_timeout_of_sockets(tmp_path):
+    socket.setdefaulttimeout(0.01)
+    try:
+        run = bayesfed.run(KEYS | {"workers": 2}, tmp_path, on_round=lambda *_: time.sleep(0.05))
+    finally:
+        socket.setdefaulttimeout(None)
+    assert [line["sites"] for line in run.metrics] == [3] * 4

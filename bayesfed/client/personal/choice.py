@@ -43,15 +43,15 @@ class Entry:
         gap = other.nll - self.nll
         return float(gap.mean()), float(gap.std()) / math.sqrt(len(gap))
 
-    def beats(self, other: Entry) -> bool:
+    def beats(self, other: Entry, errors: float = 1) -> bool:
         """A few easy rows flatter a bold model, so the error allows for one nat not yet seen."""
         lead, error = self.lead(other)
-        return lead > math.hypot(error, 1 / len(self.nll))
+        return lead > errors * math.hypot(error, 1 / len(self.nll))
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """`rivals` must beat the `safe` choice. `outsiders` seldom win, and must beat the best one."""
+    """`rivals` must beat the `safe` choice. `outsiders` seldom win, so they need far more."""
 
     shared: Entry
     safe: Entry
@@ -60,8 +60,8 @@ class Field:
 
     def winner(self) -> Entry:
         best = self.safe
-        for entries in (self.rivals, self.outsiders):
-            ahead = [entry for entry in entries if entry.beats(best)]
+        for entries, errors in ((self.rivals, 1), (self.outsiders, 2)):
+            ahead = [entry for entry in entries if entry.beats(best, errors)]
             best = min(ahead, key=lambda entry: float(entry.nll.mean()), default=best)
         return best
 

@@ -20,6 +20,7 @@ from bayesfed.wire.jobs import Job
 _STAGES = 8
 _ALONE_SHARE, _ALONE_STEPS = 0.15, 200
 _TUNE_SHARE, _TUNE_STEPS, _TUNE_MOST_EPOCHS = 0.08, 50, 20
+_TUNE_MOST_STEPS = 300
 _TUNE_RATE = {"tuned": 0.5, "paper": 0.2}
 """IVON's fine-tuning rate for a network under each recipe, as a share of the training's."""
 _NOISE_STEPS = 8
@@ -152,7 +153,8 @@ def _epochs(footing: Footing, share: float, steps: int) -> int:
 def _tuning_epochs(footing: Footing) -> int:
     whole = footing.tuning.rounds * footing.settings.local_epochs
     derived = min(_epochs(footing, _TUNE_SHARE, _TUNE_STEPS), _TUNE_MOST_EPOCHS, whole)
-    return footing.settings.finetune_epochs or derived
+    enough = max(1, _TUNE_MOST_STEPS * footing.settings.batch_size // len(footing.train))
+    return footing.settings.finetune_epochs or min(derived, enough)
 
 
 def _job(
