@@ -21,8 +21,9 @@ _STAGES = 8
 _ALONE_SHARE, _ALONE_STEPS = 0.15, 200
 _TUNE_SHARE, _TUNE_STEPS, _TUNE_MOST_EPOCHS = 0.08, 50, 20
 _TUNE_MOST_STEPS = 300
-_TUNE_RATE = {"tuned": 0.5, "paper": 0.2}
-"""IVON's fine-tuning rate for a network under each recipe, as a share of the training's."""
+_TUNE_RATE, _BOLD_RATE, _BOLD_BATCHES = 0.2, 0.5, 100
+"""IVON's fine-tuning rate for a network, as a share of the training's. The bold one is for the
+tuned recipe at a site of few batches, which would otherwise not get far."""
 _NOISE_STEPS = 8
 _ADAM_RATE = 0.01
 """For the mean of a full covariance, whose training has no learning rate."""
@@ -127,7 +128,9 @@ def finetune(footing: Footing, start: Candidate) -> Candidate:
         moved = Gaussian(fitted.weights.gaussian.mean.double(), gaussian.variance)
         fitted = replace(fitted, weights=Weights(moved, start.weights.buffers))
     else:
-        share = 1 if footing.network.linear or footing.point else _TUNE_RATE[tuning.recipe]
+        few = len(footing.train) <= _BOLD_BATCHES * job.batch_size
+        share = _BOLD_RATE if few and tuning.recipe == "tuned" else _TUNE_RATE
+        share = 1 if footing.network.linear or footing.point else share
         job = job.model_copy(update={"lr": share * job.lr})
         fitted = _descend(footing, start, job, None if footing.point else _prior(footing))
     return replace(fitted, name=after(start, "finetune"))
