@@ -113,8 +113,9 @@ def test_a_site_that_cannot_train_never_ends_as_if_it_had(parties, tmp_path):
 
 
 def test_a_sites_name_is_never_a_path(parties, tmp_path):
+    others = set(tmp_path.parent.rglob("x*"))  # Earlier tests' folders lie there too.
     server = parties.server("data.sites=1")
     where = ("--server", parties.address, "--state", tmp_path / "state", "--name", "../../x")
     site = parties.commands.start("client", f"data.path={tmp_path / 'data/s0.csv'}", *where)
     assert [server.wait(), site.wait()] == [0, 0]
-    assert not list(tmp_path.parent.rglob("x*"))
+    assert set(tmp_path.parent.rglob("x*")) == others
