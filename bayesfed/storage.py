@@ -163,7 +163,7 @@ def create_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> str:
-    """The library's writer ignores the umask, and takes longer than a small model's round."""
+    """The library's writer ignores the umask, and its fixed cost shows in a small round."""
     checksum = digest(tensors)
     ours = json.dumps({"format": FORMAT, "checksum": checksum, **about})
     header: dict[str, Any] = {"__metadata__": {"bayesfed": ours}}

@@ -36,8 +36,8 @@ log = logging.getLogger("bayesfed")
 _MAKE_UP = 0.6
 """The present sites' moves are divided by their share of R to this power. At 1 they would stand
 for everyone, and λ̄ would lurch towards whoever was drawn."""
-_ALL_DUALS = "duals"
-_FEW = 3
+_ALL_DUALS, _FEW = "duals", 3
+"""The shelf holds the sum of all duals for as long as under one site in so many replies."""
 _HALVINGS = 4
 _FLOOR = 0.1
 """The least global precision, as a share of the prior's, once smaller steps have failed."""

@@ -114,7 +114,7 @@ def _by_select_rows(footing: Footing, alone: Candidate | None, local: Candidate 
     far = entry(alone) if local is alone else refitted(local, finetune)
     hedge, *between = map(projected, STEPS[1:-1])
     rivals = [shared, safe, hedge, *between, far]
-    # A short way towards the site's own fit gains a little nearly always, too little to show.
+    # A short way towards the site's own fit risks little, and few rows cannot show its gain.
     if skewed and not safe.beats(hedge):
         safe = hedge
     outsiders = [] if local is alone else [entry(alone)]
