@@ -13,7 +13,7 @@ from bayesfed.errors import BayesfedError, RunError, UserError
 
 if TYPE_CHECKING:
     from bayesfed.api import Run, run
-    from bayesfed.evaluation.model import Model, Prediction, load
+    from bayesfed.inference.model import Model, Prediction, load
 
 __all__ = ["BayesfedError", "Model", "Prediction", "Run", "RunError", "UserError", "load", "run"]
 __version__ = "0.1.0"
@@ -31,5 +31,5 @@ def __getattr__(name: str) -> Any:
     """Import torch only once something needs it, so that `bayesfed --help` is instant."""
     if name not in __all__:
         raise AttributeError(f"module 'bayesfed' has no attribute {name!r}")
-    module = "api" if name in ("Run", "run") else "evaluation.model"
+    module = "api" if name in ("Run", "run") else "inference.model"
     return getattr(importlib.import_module(f"bayesfed.{module}"), name)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bayesfed.engines.grpc import LaunchedGrid
 from bayesfed.errors import UserError
-from bayesfed.evaluation.saved import SUMMARY, read_metrics
-from bayesfed.server.launcher import LaunchedGrid
-from bayesfed.server.local_grid import LocalGrid
-from bayesfed.server.loop import Engine, Watcher, conduct
+from bayesfed.inference.saved import SUMMARY, read_metrics
+from bayesfed.server.loop import Engine, Watcher, run_server
 from bayesfed.settings.reading import anchored, read_config
-from bayesfed.storage import read_json
+from bayesfed.storage.files import read_json
+from bayesfed.transport.local import LocalGrid
 
 _ENGINES: dict[str, Engine] = {"local": LocalGrid, "grpc": LaunchedGrid}
 
@@ -56,5 +56,5 @@ def run(
     else:
         given = read_config(Path(settings))
     folder, watch = Path(out), on_round or (lambda line, rounds: None)
-    conduct(given, folder, _ENGINES[engine], resume=resume, simulation=True, watch=watch)
+    run_server(given, folder, _ENGINES[engine], resume=resume, simulation=True, watch=watch)
     return Run(folder, read_json(folder / SUMMARY), read_metrics(folder))

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import bayesfed
-from bayesfed.client.workbench import Workbench
+from bayesfed.client.runtime import SiteRuntime
+from bayesfed.data.rows import Rows
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.predictive import Readout, Sampler
-from bayesfed.evaluation.scoring import best_readout, glance, scale_curve
+from bayesfed.evaluation.sampler import Readout, Sampler
+from bayesfed.evaluation.scoring import best_readout, scale_curve, score
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.server.federation import plan_of
-from bayesfed.strategies.base import GLOBAL
-from bayesfed.tasks.rows import Rows
+from bayesfed.strategies.method import GLOBAL
 from benchmarks import harness
 from benchmarks.harness import Keys
 
@@ -31,26 +31,26 @@ class Judge:
     """Scores each round on every site's held-back rows, those of absent sites too."""
 
     def __init__(self, keys: Keys, folder: Path) -> None:
-        self._bench, self._checkpoint = Workbench(keys, simulation=True), Checkpoint(folder)
+        self._runtime, self._checkpoint = SiteRuntime(keys, simulation=True), Checkpoint(folder)
         self.nll, self.round = math.inf, 0
 
     @cached_property
     def _sites(self) -> list[str]:
-        return self._bench.source(self._bench.settings).site_names()
+        return self._runtime.source(self._runtime.settings).site_names()
 
     @cached_property
     def _held(self) -> Rows:
-        rows = map(self._bench.rows, self._sites)
+        rows = map(self._runtime.rows, self._sites)
         return Rows.join([part for own in rows for part in (own.select, own.calibrate)])
 
     def watch(self, line: Mapping[str, Any], rounds: int) -> None:
         saved = self._checkpoint.latest()
         assert saved is not None
-        self._bench.follow(plan_of(saved))
-        weights = Weights.from_packed(self._checkpoint.shelf(0, saved)[GLOBAL])
-        sampler = Sampler(self._bench.network, weights, 1, 0)
+        self._runtime.follow(plan_of(saved))
+        weights = Weights.from_packed(self._checkpoint.store(0, saved)[GLOBAL])
+        sampler = Sampler(self._runtime.network, weights, 1, 0)
         readout = Readout(noise_variance=saved.ledger.noise_variance)
-        nll = metrics.figures(glance(sampler, readout, self._held))["nll"]
+        nll = metrics.figures(score(sampler, readout, self._held))["nll"]
         if nll < self.nll:
             self.nll, self.round, self._best = nll, line["round"], (sampler, readout)
         if line["round"] == rounds:
@@ -58,14 +58,14 @@ class Judge:
 
     def verdict(self) -> dict[str, Any]:
         """The best round's test figures, as it is and with a fitted temperature or noise."""
-        (sampler, plain), bench = self._best, self._bench
-        schema = bench.network.schema
+        (sampler, plain), runtime = self._best, self._runtime
+        schema = runtime.network.schema
         curve = scale_curve(sampler, plain, self._held)
         scaled = best_readout(curve, plain, schema.task == "regression")
-        test = bench.source(bench.settings).common_test(schema)
-        test = test or Rows.join([bench.rows(site).test for site in self._sites])
+        test = runtime.source(runtime.settings).common_test(schema)
+        test = test or Rows.join([runtime.rows(site).test for site in self._sites])
         return {"nll": self.nll, "round": self.round} | {
-            name: metrics.figures(glance(sampler, readout, test))
+            name: metrics.figures(score(sampler, readout, test))
             for name, readout in (("plain", plain), ("scaled", scaled))
         }
 

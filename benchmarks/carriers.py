@@ -19,8 +19,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from bayesfed.evaluation.saved import POSTERIOR, read_metrics
-from bayesfed.server.simulation import free_port, running, superlink
+from bayesfed.engines.simulation import free_port, running, superlink
+from bayesfed.inference.saved import POSTERIOR, read_metrics
 from bayesfed.settings.flower_app import project
 from benchmarks.harness import Keys, print_table
 

@@ -67,7 +67,7 @@ def folder_for(identity: object) -> Path:
 
 def run(keys: Mapping[str, Any], engine: str = "local", keep: bool = False) -> "bayesfed.Run":
     """The finished run with these keys. Its checkpoint and site models stay only with `keep`."""
-    from bayesfed.evaluation.saved import read_metrics
+    from bayesfed.inference.saved import read_metrics
 
     out = folder_for([keys, engine, keep])
     if (out / "summary.json").exists() and not (out / "checkpoint").exists():

@@ -14,12 +14,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import bayesfed
+from bayesfed.data.rows import Rows
+from bayesfed.data.sources import open_source
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.settings import parse
-from bayesfed.tasks.rows import Rows
-from bayesfed.tasks.sources import open_source
 from benchmarks import harness
 from benchmarks.harness import Keys
 from examples.diabetes.run import prepare as diabetes
@@ -64,8 +64,8 @@ def path_of(keys: Keys) -> list[Gaussian]:
 
         def note(_line: Any, _rounds: int) -> None:
             checkpoint = Checkpoint(Path(out))
-            shelf = checkpoint.shelf(0, checkpoint.latest())
-            path.append(Weights.from_packed(shelf["global"]).gaussian)
+            store = checkpoint.store(0, checkpoint.latest())
+            path.append(Weights.from_packed(store["global"]).gaussian)
 
         bayesfed.run(keys | {"workers": 1}, out, on_round=note)
     return path

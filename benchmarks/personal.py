@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import bayesfed
-from bayesfed.tasks.public import fashion_mnist
+from bayesfed.data.public import fashion_mnist
 from benchmarks import harness
 from benchmarks.harness import Keys, print_table, spread
 

@@ -27,9 +27,9 @@ from flwr.app import RecordDict
 from torch import nn
 
 import bayesfed
-from bayesfed.client.connection import serve_site
 from bayesfed.optim import FusedIVON
-from bayesfed.server.grpc_grid import GrpcGrid
+from bayesfed.transport.grpc.client import serve_site
+from bayesfed.transport.grpc.server import GrpcGrid
 from bayesfed.wire import flower
 from benchmarks import harness
 

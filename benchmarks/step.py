@@ -17,8 +17,8 @@ import ivon
 import torch
 from torch import Tensor, nn
 
+from bayesfed.models.builtin import build
 from bayesfed.optim import FusedIVON, LocalProblem
-from bayesfed.tasks.models import build
 
 BATCH = 32
 Step = Callable[[], None]

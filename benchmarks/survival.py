@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import bayesfed
+from bayesfed.data.public import fashion_mnist
 from bayesfed.server.withdrawal import withdraw
-from bayesfed.tasks.public import fashion_mnist
 from benchmarks import harness
 from benchmarks.harness import Keys, print_table
 from tests import support

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayesfed.tasks import tables
+from bayesfed.data import tables
 
 ROWS = {"csv": 50_000, "parquet": 50_000, "xlsx": 3_000}
 WARM_UP = 300

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from bayesfed.evaluation.coefficients import coefficients
-from bayesfed.evaluation.report.results import Z95
-from bayesfed.evaluation.saved import POSTERIOR, read_posterior
+from bayesfed.inference.coefficients import coefficients
+from bayesfed.inference.saved import POSTERIOR, read_posterior
+from bayesfed.report.results import Z95
 from benchmarks import harness
 from benchmarks.harness import Keys, print_table, spread
 

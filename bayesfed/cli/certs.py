@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from bayesfed.wire.tls import TlsFiles
+    from bayesfed.transport.tls.files import TlsFiles
 
 app = typer.Typer(help="Make, sign and revoke certificates for mutual TLS.", no_args_is_help=True)
 
@@ -30,8 +30,8 @@ def init(
     days: Days = _DAYS,
 ) -> None:
     """Make an authority and the server's files. Run again to add hosts or sites, or to renew."""
-    from bayesfed.wire import issuing
-    from bayesfed.wire.authority import RevokedError, open_authority
+    from bayesfed.transport.tls import issuing
+    from bayesfed.transport.tls.authority import RevokedError, open_authority
 
     hosts, sites = host or [], site or []
     # Checked before anything is written.
@@ -52,7 +52,7 @@ def init(
 @app.command()
 def site(folder: Folder, name: Name, days: Days = _DAYS) -> None:
     """Make a site's key and certificate here, to be carried to it."""
-    from bayesfed.wire.authority import open_authority
+    from bayesfed.transport.tls.authority import open_authority
 
     with open_authority(folder) as authority:
         _show(f"site {name!r}", authority.site(name, days))
@@ -64,7 +64,7 @@ def request(
     out: Annotated[Path, typer.Option(help="The folder for the site's key and request.")],
 ) -> None:
     """At a site: make a key that never leaves it, and a request for the operator to sign."""
-    from bayesfed.wire import authority
+    from bayesfed.transport.tls import authority
 
     path = authority.request(name, out)
     typer.echo(f"Send {path} to the operator. Put the site.crt and ca.crt that you get in {out}.")
@@ -78,7 +78,7 @@ def sign(
     days: Days = _DAYS,
 ) -> None:
     """Sign a site's request."""
-    from bayesfed.wire.authority import open_authority
+    from bayesfed.transport.tls.authority import open_authority
 
     with open_authority(folder) as authority:
         files = authority.sign(request, name, days)
@@ -88,7 +88,7 @@ def sign(
 @app.command()
 def revoke(folder: Folder, name: Name) -> None:
     """Revoke a site's certificates. A running server turns it out within seconds."""
-    from bayesfed.wire.authority import open_authority
+    from bayesfed.transport.tls.authority import open_authority
 
     with open_authority(folder) as authority:
         path = authority.revoke(name)

@@ -56,11 +56,11 @@ def compare(
     _check_folder(out, resume)
 
     from bayesfed import api
-    from bayesfed.evaluation.report.comparison import write_comparison
-    from bayesfed.evaluation.report.entries import Entry, as_csv, table
-    from bayesfed.evaluation.report.results import Results
-    from bayesfed.evaluation.saved import REPORT
-    from bayesfed.storage import write_text
+    from bayesfed.inference.saved import REPORT
+    from bayesfed.report.comparison import write_comparison
+    from bayesfed.report.entries import Entry, as_csv, table
+    from bayesfed.report.results import Results
+    from bayesfed.storage.files import write_text
 
     finished: dict[str, list[Results]] = {label: [] for label in variants}
     failures = []

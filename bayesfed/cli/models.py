@@ -32,8 +32,8 @@ def predict(
     factory: Factory = None,
 ) -> None:
     """Write a CSV of predictions with their uncertainty."""
-    from bayesfed.evaluation.model import load
-    from bayesfed.evaluation.writing import FILE_KEYS, write_predictions
+    from bayesfed.inference.model import load
+    from bayesfed.inference.writing import FILE_KEYS, write_predictions
     from bayesfed.settings import gather, parse
 
     given = gather(keys or []) | ({} if coverage is None else {"coverage": coverage})
@@ -54,7 +54,7 @@ def predict(
 @contextmanager
 def _output(out: Path | None) -> Iterator[TextIO]:
     """UTF-8 whatever the locale. A file is replaced only by a whole result."""
-    from bayesfed.storage import replacing, writing
+    from bayesfed.storage.files import replacing, writing
 
     if out is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -78,7 +78,7 @@ def export(
     out: Annotated[Path, typer.Option(help="A new folder, or a new .safetensors file.")],
 ) -> None:
     """Write the global model with no site's state, for sharing."""
-    from bayesfed.evaluation.saved import GLOBAL, POSTERIOR, read_posterior, write_posterior
+    from bayesfed.inference.saved import GLOBAL, POSTERIOR, read_posterior, write_posterior
 
     source = folder / GLOBAL if (folder / GLOBAL).exists() else folder / POSTERIOR
     weights, layout, card = read_posterior(source)

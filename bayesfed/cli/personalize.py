@@ -31,13 +31,13 @@ def personalize(
     factory: Factory = None,
 ) -> None:
     """Fit the global posterior to one site, with no server. The earlier model is kept."""
-    from bayesfed.client.revisit import Revisit
+    from bayesfed.client.personalize import SavedSite
     from bayesfed.settings import gather
 
     if sweep and out:
         raise UserError("--sweep writes no model, so leave out --out")
     given = gather([*(keys or []), *([f"model.kind={factory}"] if factory else [])])
-    revisit = Revisit(folder, site, given)
+    revisit = SavedSite(folder, site, given)
     if sweep:
         _print_sweep(revisit.sweep())
         return
@@ -53,7 +53,7 @@ def personalize(
 
 
 def _print_sweep(tally: Mapping[str, float]) -> None:
-    from bayesfed.client.personal.blending import STEPS
+    from bayesfed.personalization.projection import STEPS
 
     columns = {
         f"{rows}_{title}": (rows, figure)

@@ -20,11 +20,11 @@ def report(
     """Draw each folder's report.html again and, given several, a page that compares them."""
     if out is not None and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
         raise UserError(f"--out {out} must name an .html file")
-    from bayesfed.evaluation.report import write_report
-    from bayesfed.evaluation.report.comparison import write_comparison
-    from bayesfed.evaluation.report.entries import grouped
-    from bayesfed.evaluation.report.results import Results, reading
-    from bayesfed.evaluation.saved import REPORT, SUMMARY
+    from bayesfed.inference.saved import REPORT, SUMMARY
+    from bayesfed.report import write_report
+    from bayesfed.report.comparison import write_comparison
+    from bayesfed.report.entries import grouped
+    from bayesfed.report.results import Results, reading
 
     def runs_in(folder: Path) -> list[Path]:
         inside = sorted(file.parent for file in folder.glob(f"*/seed-*/{SUMMARY}"))

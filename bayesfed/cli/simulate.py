@@ -24,7 +24,7 @@ def simulate(
 
     given = gather(keys or [])
     with progress():
-        from bayesfed.server import simulation
+        from bayesfed.engines import simulation
 
         show = partial(print, end="", file=sys.stderr, flush=True)
         simulation.simulate(given, out, resume, federation_config or [], show)

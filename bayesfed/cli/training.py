@@ -53,11 +53,11 @@ def server(
 
     given = gather(keys or [])
     with progress() as watch:
-        from bayesfed.server.launcher import listening
-        from bayesfed.server.loop import conduct
+        from bayesfed.engines.grpc import listening
+        from bayesfed.server.loop import run_server
 
         engine = partial(listening, listen=listen, insecure=insecure)
-        conduct(given, out, engine, resume=resume, simulation=False, watch=watch)
+        run_server(given, out, engine, resume=resume, simulation=False, watch=watch)
     show_summary(out)
 
 
@@ -85,9 +85,9 @@ def client(
         raise UserError("give --server, --name and --state, or else --check")
     from bayesfed.cli.display import progress, show_summary
     from bayesfed.client import process
-    from bayesfed.client.connection import UnreachableError
-    from bayesfed.evaluation.saved import SUMMARY
+    from bayesfed.inference.saved import SUMMARY
     from bayesfed.settings import gather
+    from bayesfed.transport.grpc.client import UnreachableError
 
     own = gather(keys or [])
     if check or state is None:

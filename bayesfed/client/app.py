@@ -9,13 +9,13 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
+from bayesfed.client.runtime import SiteRuntime
 from bayesfed.client.site import Site, client_app
-from bayesfed.client.workbench import Workbench
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name, folder_name
 from bayesfed.settings import Scalar, parse
 from bayesfed.settings.reading import anchored, read_config
-from bayesfed.storage import exclusive, read_json
+from bayesfed.storage.files import exclusive, read_json
 from bayesfed.wire import flower
 
 log = logging.getLogger("bayesfed")
@@ -50,24 +50,24 @@ def deployed_site(node_config: Mapping[str, Scalar]) -> Site:
             raise UserError("its data.path does not exist")
     except UserError as error:
         raise UserError(f"the node config of site {name!r}: {error}") from None
-    return _Deployed(name, Workbench(keys), Path(state).expanduser())
+    return _Deployed(name, SiteRuntime(keys), Path(state).expanduser())
 
 
 @functools.lru_cache(maxsize=1)
-def _cast(out: Path, run_id: int) -> tuple[Workbench, list[str]]:
+def _cast(out: Path, run_id: int) -> tuple[SiteRuntime, list[str]]:
     """A Ray worker plays many sites for a whole run, and loads their data once."""
     if not (out / CAST).exists():
         raise UserError(f"its machine cannot see {out}, which must be on a shared file system")
     cast = read_json(out / CAST)
-    return Workbench(cast["given"], simulation=True), cast["sites"]
+    return SiteRuntime(cast["given"], simulation=True), cast["sites"]
 
 
 def _site_of(context: Context) -> Site:
     if (number := flower.simulated_node(context)) is None:
         return deployed_site(context.node_config)
     out = Path(str(context.run_config["out"]))
-    bench, sites = _cast(out, context.run_id)
-    return Site(sites[number], bench, out / "sites" / folder_name(sites[number]))
+    runtime, sites = _cast(out, context.run_id)
+    return Site(sites[number], runtime, out / "sites" / folder_name(sites[number]))
 
 
 app = client_app(_site_of)

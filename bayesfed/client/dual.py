@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from bayesfed.posterior.gaussian import Gaussian, Natural
-from bayesfed.storage import digest, raw_bytes, writing
+from bayesfed.storage.files import digest, raw_bytes, writing
 
 
 class DualCopy:

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bayesfed.client.training import Fit, Trainer, retrying
+from bayesfed.data.rows import Inputs, Rows
 from bayesfed.posterior.softplus import from_coordinates, to_coordinates
 from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
-from bayesfed.tasks.rows import Inputs, Rows
+from bayesfed.training.trainer import Fit, Trainer, retrying
 from bayesfed.wire.jobs import Job
 
 

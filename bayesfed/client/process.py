@@ -6,16 +6,16 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from bayesfed.client.connection import serve_site
+from bayesfed.client.runtime import SiteRuntime
 from bayesfed.client.site import Site, handler
-from bayesfed.client.workbench import Workbench
+from bayesfed.data import tables
+from bayesfed.data.sources import open_source
 from bayesfed.errors import RunError, UserError
+from bayesfed.models.network import choose_device
 from bayesfed.settings import Scalar, parse
-from bayesfed.storage import exclusive
-from bayesfed.tasks import tables
-from bayesfed.tasks.network import choose_device
-from bayesfed.tasks.sources import open_source
-from bayesfed.wire.credentials import tls_files
+from bayesfed.storage.files import exclusive
+from bayesfed.transport.grpc.client import serve_site
+from bayesfed.transport.tls.credentials import tls_files
 
 log = logging.getLogger("bayesfed")
 
@@ -33,7 +33,7 @@ def serve(
     choose_device(settings.device)
     if settings.data_path and not Path(settings.data_path).exists():
         raise UserError(f"data.path: {settings.data_path} does not exist")
-    site = Site(name, Workbench(own, simulation), state, resident=True)
+    site = Site(name, SiteRuntime(own, simulation), state, resident=True)
     site.state.check()
     with exclusive(state, "site"):
         try:

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from flwr.app import RecordDict
 
 from bayesfed.client import pfedbayes
+from bayesfed.client.runtime import ONLY_SIMULATED, RefusalError, SiteRuntime
 from bayesfed.client.state import State
-from bayesfed.client.training import Fit, first_posterior
-from bayesfed.client.workbench import ONLY_SIMULATED, RefusalError, Workbench
-from bayesfed.evaluation.predictive import Readout, Sampler
-from bayesfed.evaluation.scoring import CURVE_SAMPLES, glance, squared_residual
+from bayesfed.data.rows import Rows
+from bayesfed.evaluation.sampler import Readout, Sampler
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, score, squared_residual
 from bayesfed.posterior.duals import Either, cavity, dual_step
 from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.posterior.weights import Weights
-from bayesfed.tasks.rows import Rows
+from bayesfed.training.trainer import Fit, first_posterior
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import LEAST_NOISE, Job, Outcome
 from bayesfed.wire.records import decode, lend
@@ -26,31 +26,33 @@ class Turn:
     """One site's work on one job."""
 
     site: str
-    bench: Workbench
+    runtime: SiteRuntime
     state: State
     job: Job
 
     def rows(self) -> Rows:
-        bench = self.bench
+        runtime = self.runtime
         if self.job.scope != "pooled":
-            return bench.rows(self.site).train
-        if not bench.simulation:
+            return runtime.rows(self.site).train
+        if not runtime.simulation:
             raise RefusalError(ONLY_SIMULATED)
-        return Rows.join([bench.rows(s).train for s in bench.source(bench.settings).site_names()])
+        return Rows.join(
+            [runtime.rows(s).train for s in runtime.source(runtime.settings).site_names()]
+        )
 
     def sampler(self, weights: Weights) -> Sampler:
-        return Sampler(self.bench.network, weights, CURVE_SAMPLES, self.job.seed)
+        return Sampler(self.runtime.network, weights, CURVE_SAMPLES, self.job.seed)
 
     def outcome(self, start: Weights, fit: Fit, dual_version: str = "") -> Outcome:
         """With the figures of `start`, unless that is still the seeded first weights."""
         job, sampler = self.job, self.sampler(start)
         trained = job.round > 1 and (job.scope != "private" or job.committed > 0)
-        regression = self.bench.network.schema.task == "regression"
+        regression = self.runtime.network.schema.task == "regression"
         readout, held = (
             Readout(noise_variance=job.noise_variance),
-            self.bench.rows(self.site).select,
+            self.runtime.rows(self.site).select,
         )
-        learns_noise = trained and regression and self.bench.settings.noise_variance is None
+        learns_noise = trained and regression and self.runtime.settings.noise_variance is None
         return Outcome(
             round=job.round,
             loss=fit.loss,
@@ -58,18 +60,18 @@ class Turn:
             floored=fit.floored,
             retries=fit.retries,
             squared_residual=squared_residual(sampler, self.rows()) if learns_noise else None,
-            validation=glance(sampler, readout, held) if trained and job.evaluate else {},
+            validation=score(sampler, readout, held) if trained and job.evaluate else {},
             dual_version=dual_version,
         )
 
 
-def train(site: str, bench: Workbench, state: State, content: RecordDict) -> RecordDict:
-    turn = Turn(site, bench, state, read_document(content, "job", Job))
-    job, layout = turn.job, bench.network.layout
+def train(site: str, runtime: SiteRuntime, state: State, content: RecordDict) -> RecordDict:
+    turn = Turn(site, runtime, state, read_document(content, "job", Job))
+    job, layout = turn.job, runtime.network.layout
     if job.scope == "private" and job.committed:
         start, noise_variance = state.own(job.committed)
         update = {"noise_variance": noise_variance, "hess_init": None}
-        return _alone(Turn(site, bench, state, job.model_copy(update=update)), start)
+        return _alone(Turn(site, runtime, state, job.model_copy(update=update)), start)
     start = Weights.from_named(decode(content.array_records["arrays"]), layout)
     if job.scope == "private":
         return _alone(turn, start)
@@ -104,11 +106,13 @@ def _as_summed(turn: Turn, gaussian: Gaussian) -> Either:
 
 
 def _prior(turn: Turn, like: Gaussian) -> Natural:
-    return Natural.prior(turn.job.prior_precision, like.mean, turn.bench.settings.family == "full")
+    return Natural.prior(
+        turn.job.prior_precision, like.mean, turn.runtime.settings.family == "full"
+    )
 
 
 def _fit(turn: Turn, start: Weights, consensus: Either | None, dual: Natural | None) -> Fit:
-    job, trainer, rows = turn.job, turn.bench.trainer, turn.rows()
+    job, trainer, rows = turn.job, turn.runtime.trainer, turn.rows()
     if job.kind == "point":
         return trainer.point(rows, job, start, start.gaussian.mean, job.proximal)
     factor = cavity(consensus or _prior(turn, start.gaussian), dual, job.penalty or 1.0)
@@ -124,8 +128,8 @@ def _alone(turn: Turn, start: Weights) -> RecordDict:
     job, fit = turn.job, _fit(turn, start, None, None)
     noise_variance = job.noise_variance
     if (
-        turn.bench.network.schema.task == "regression"
-        and turn.bench.settings.noise_variance is None
+        turn.runtime.network.schema.task == "regression"
+        and turn.runtime.settings.noise_variance is None
     ):
         noise_variance = max(squared_residual(turn.sampler(fit.weights), turn.rows()), LEAST_NOISE)
     turn.state.keep_own(job.round, job.committed, fit.weights, noise_variance)
@@ -134,9 +138,9 @@ def _alone(turn: Turn, start: Weights) -> RecordDict:
 
 def _with_personal(turn: Turn, start: Weights) -> RecordDict:
     """Train a copy of the global distribution, and a personal posterior that stays here."""
-    job, bench = turn.job, turn.bench
+    job, runtime = turn.job, turn.runtime
     own = turn.state.own(job.committed)[0] if job.committed else start
-    fit, personal = pfedbayes.solve(bench.trainer, turn.rows(), job, start, own)
+    fit, personal = pfedbayes.solve(runtime.trainer, turn.rows(), job, start, own)
     turn.state.keep_own(job.round, job.committed, personal, job.noise_variance)
-    record = lend(fit.weights.named(bench.network.layout), job.half)
+    record = lend(fit.weights.named(runtime.network.layout), job.half)
     return RecordDict({"arrays": record, "outcome": document(turn.outcome(start, fit))})

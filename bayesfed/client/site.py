@@ -10,21 +10,21 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from bayesfed.client import closing, rounds
+from bayesfed.client.runtime import RefusalError, SiteRuntime
 from bayesfed.client.state import State
-from bayesfed.client.training import DivergedError
-from bayesfed.client.workbench import RefusalError, Workbench
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.names import check_site_name
-from bayesfed.storage import WriteError
+from bayesfed.storage.files import WriteError
+from bayesfed.training.trainer import DivergedError
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE
-from bayesfed.wire.plan import APPRAISE, CLOSE, HELLO, SURVEY, TRAIN, Greeting, Hello, Plan
+from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, SURVEY, TRAIN, Greeting, Hello, Plan
 
 log = logging.getLogger("bayesfed")
 
 _MASKED = "the site's own log has the cause, which may quote its data"
-_CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, APPRAISE: closing.appraise}
+_CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, EVALUATE: closing.appraise}
 
 
 class Site:
@@ -33,8 +33,10 @@ class Site:
     `run_id` is the run that last spoke to it.
     """
 
-    def __init__(self, name: str, bench: Workbench, folder: Path, resident: bool = False) -> None:
-        self.name, self.bench = check_site_name(name), bench
+    def __init__(
+        self, name: str, runtime: SiteRuntime, folder: Path, resident: bool = False
+    ) -> None:
+        self.name, self.runtime = check_site_name(name), runtime
         self.state = State(folder, name, resident)
         self.refused: UserError | None = None
         self.run_id = ""
@@ -42,7 +44,7 @@ class Site:
     def handle(self, message: Message) -> Message:
         kind, content = message.metadata.message_type, message.content
         body: RecordDict | Error
-        with self.bench.lock:
+        with self.runtime.lock:
             try:
                 body = self._hello(content) if kind == HELLO else self._work(kind, content)
             except Exception as error:
@@ -53,13 +55,13 @@ class Site:
         return flower.reply(message.metadata, body)
 
     def _work(self, kind: str, content: RecordDict) -> RecordDict:
-        plan = self.bench.plan_in(content)
+        plan = self.runtime.plan_in(content)
         self.run_id = plan.run_id
-        self.bench.follow(plan)
+        self.runtime.follow(plan)
         self.state.claim(plan.run_id)
         if kind == TRAIN:
-            return rounds.train(self.name, self.bench, self.state, content)
-        return _CLOSING[kind](closing.Ending.of(self.name, self.bench, self.state, plan, content))
+            return rounds.train(self.name, self.runtime, self.state, content)
+        return _CLOSING[kind](closing.Ending.of(self.name, self.runtime, self.state, plan, content))
 
     def _hello(self, content: RecordDict) -> RecordDict:
         hello, self.refused = Hello(protocol=PROTOCOL, name=self.name), None
@@ -69,11 +71,11 @@ class Site:
             plan = read_document(content, "plan", Plan)
             self.run_id = plan.run_id
             self.state.check()
-            self.bench.follow(plan)
-            source = self.bench.source(self.bench.settings)
+            self.runtime.follow(plan)
+            source = self.runtime.source(self.runtime.settings)
             hello = hello.model_copy(update={"description": source.describe(self.name)})
             if plan.data is not None:
-                self.bench.rows(self.name)
+                self.runtime.rows(self.name)
             for note in source.samples(self.name)[0].notes:
                 log.warning("site %r: %s", self.name, note)
         except UserError as error:
@@ -85,9 +87,9 @@ class Site:
         """What the server hears of a failure. A message about the data can quote a row."""
         known = isinstance(error, BayesfedError)
         text = str(error) if known else f"{type(error).__name__}: {error}"
-        if not known or not (self.bench.simulation or self.refused):
+        if not known or not (self.runtime.simulation or self.refused):
             log.error("site %r: %s", self.name, text, exc_info=not known)
-        if self.bench.simulation or isinstance(error, RefusalError | DivergedError):
+        if self.runtime.simulation or isinstance(error, RefusalError | DivergedError):
             return text
         kind = "it cannot use its data or its folder" if known else type(error).__name__
         return f"{kind}; {_MASKED}"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from bayesfed.client.dual import DualCopy, DualFile
 from bayesfed.errors import RunError, UserError
-from bayesfed.evaluation.saved import POSTERIOR, SITE_FILES
+from bayesfed.inference.saved import POSTERIOR, SITE_FILES
 from bayesfed.posterior.weights import Weights
-from bayesfed.storage import read_json, read_tensors, write_json, write_tensors, writing
+from bayesfed.storage.files import read_json, read_tensors, write_json, write_tensors, writing
 
 _OWNER = "site.json"
 _DUAL = "dual.bin"

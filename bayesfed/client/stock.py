@@ -10,7 +10,6 @@ from flwr.app import Message, RecordDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bayesfed.client.training import Fit, first_posterior, local_problem, retrying
 from bayesfed.errors import UserError
 from bayesfed.optim import FusedIVON
 from bayesfed.optim.problem import trainable
@@ -19,7 +18,8 @@ from bayesfed.posterior.duals import cavity
 from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
-from bayesfed.storage import digest
+from bayesfed.storage.files import digest
+from bayesfed.training.trainer import Fit, first_posterior, local_problem, retrying
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import PROTOCOL, Census, Job, Outcome

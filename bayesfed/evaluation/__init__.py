@@ -1,1 +1,1 @@
-"""Prediction, metrics and the report."""
+"""Scoring a posterior on rows, and signs that training went wrong."""

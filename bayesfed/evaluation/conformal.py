@@ -14,7 +14,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from bayesfed.evaluation.predictive import Categorical, Normal, Predictive
+from bayesfed.evaluation.sampler import Categorical, Normal, Predictive
 
 _BINS_PER_NAT = 200
 _LOWEST, _HIGHEST = -30, 30

@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from bayesfed.data.schema import Schema
+from bayesfed.data.tables.text import listed
 from bayesfed.evaluation import metrics
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.settings import Settings
-from bayesfed.tasks.schema import Schema
-from bayesfed.tasks.tables.text import listed
 
 _FEWEST_ROUNDS = 8
 """Fewer show no trend."""

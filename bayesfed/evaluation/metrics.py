@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bayesfed.evaluation import conformal
-from bayesfed.evaluation.predictive import Categorical, Normal, Predictive
+from bayesfed.evaluation.sampler import Categorical, Normal, Predictive
 
 Tally = dict[str, float]
 """Sums by name. A histogram is spread over keys `name.BIN`, with empty bins left out."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from bayesfed.data.rows import Rows
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.metrics import Tally
-from bayesfed.evaluation.predictive import Readout, Sampler
+from bayesfed.evaluation.sampler import Readout, Sampler
+from bayesfed.models.network import Network
 from bayesfed.settings import Settings
-from bayesfed.tasks.network import Network
-from bayesfed.tasks.rows import Rows
 
 CURVE_SAMPLES = 4
 """Draws behind a point of a learning curve."""
@@ -20,7 +20,7 @@ _SCALE_PRIOR_STEPS = 5
 _SCALE_STEP, _NOISE_STEP = 0.05, 0.25
 
 
-def glance(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
+def score(sampler: Sampler, readout: Readout, rows: Rows) -> Tally:
     """The counts behind accuracy, NLL, ECE and Brier score, or RMSE and NLL."""
     scale = sampler.network.schema.target_scale
     return metrics.add(

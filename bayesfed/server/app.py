@@ -13,16 +13,16 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from bayesfed.client.app import CAST
-from bayesfed.client.workbench import cores
+from bayesfed.client.runtime import cores
 from bayesfed.errors import BayesfedError, UserError
-from bayesfed.evaluation.saved import SUMMARY
+from bayesfed.inference.saved import SUMMARY
 from bayesfed.server.folder import RunFolder
-from bayesfed.server.loop import conduct
-from bayesfed.server.opening import Venue
+from bayesfed.server.loop import run_server
+from bayesfed.server.opening import RunContext
 from bayesfed.settings import Scalar, parse
 from bayesfed.settings.flower_app import Request, read_request
 from bayesfed.settings.keys import names_a_file
-from bayesfed.storage import read_json, write_json
+from bayesfed.storage.files import read_json, write_json
 from bayesfed.wire import flower
 
 log = logging.getLogger("bayesfed")
@@ -54,8 +54,8 @@ def hold(grid: Grid, request: Request) -> None:
     stored = request.resume and (not given or RunFolder(out).holds_a_run())
     if simulation and not stored and _any_number_will_do(given):
         given = given | {"data.sites": nodes}
-    engine = partial(_simulated, grid, nodes) if simulation else lambda _venue: nullcontext(grid)
-    conduct(given, out, engine, resume=request.resume, simulation=simulation, watch=_show_round)
+    engine = partial(_simulated, grid, nodes) if simulation else lambda _context: nullcontext(grid)
+    run_server(given, out, engine, resume=request.resume, simulation=simulation, watch=_show_round)
     summary = read_json(out / SUMMARY)
     for model in ("global", "personal"):
         if summary.get(model):
@@ -79,18 +79,18 @@ def _any_number_will_do(given: Mapping[str, Scalar]) -> bool:
 
 
 @contextmanager
-def _simulated(grid: Grid, nodes: int, venue: Venue) -> Iterator[Grid]:
+def _simulated(grid: Grid, nodes: int, context: RunContext) -> Iterator[Grid]:
     """Leave the keys where the nodes will look, since a resumed run's are in no run config."""
-    assert venue.sites is not None
-    if (count := len(venue.sites)) != nodes:
-        idle = f", so {venue.sites[nodes]!r} has none" if nodes < count else ""
+    assert context.sites is not None
+    if (count := len(context.sites)) != nodes:
+        idle = f", so {context.sites[nodes]!r} has none" if nodes < count else ""
         raise UserError(
             f"the run has {count} sites and the simulation {nodes} nodes{idle}: add"
             f" --federation-config num-supernodes={count}, or use `bayesfed simulate`"
         )
-    workers = venue.settings.workers or min(count, cores())
-    cast = {"given": venue.given | {"workers": workers}, "sites": venue.sites}
-    write_json(venue.folder / CAST, cast)
+    workers = context.settings.workers or min(count, cores())
+    cast = {"given": context.given | {"workers": workers}, "sites": context.sites}
+    write_json(context.folder / CAST, cast)
     yield grid
 
 

@@ -19,13 +19,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from bayesfed.aggregation.state import ServerState
+from bayesfed.data.schema import Schema
 from bayesfed.errors import UserError
 from bayesfed.settings import Scalar
-from bayesfed.settings.tuning import Tuning
-from bayesfed.storage import NewerFormatError, read_json, read_tensors, write_json, writing
-from bayesfed.strategies.ledger import Ledger
-from bayesfed.strategies.shelf import Shelf, Stored
-from bayesfed.tasks.schema import Schema
+from bayesfed.storage.files import NewerFormatError, read_json, read_tensors, write_json, writing
+from bayesfed.storage.store import Stored, TensorStore
+from bayesfed.training.recipes import Tuning
 
 log = logging.getLogger("bayesfed")
 
@@ -34,7 +34,7 @@ _MANIFEST = re.compile(r"round-([0-9]{6}|[1-9][0-9]{6})\.json")
 _FileName = Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
 
 
-class Saved(BaseModel):
+class Manifest(BaseModel):
     """All of a federation's state but its tensors."""
 
     run_id: str
@@ -43,7 +43,7 @@ class Saved(BaseModel):
     tuning: Tuning
     data: Schema
     fingerprint: str
-    ledger: Ledger
+    ledger: ServerState
     withdrawn: list[str] = []
     line: dict[str, Any] = {}
     """This round's line of metrics.jsonl, which a crash may have kept from that file."""
@@ -69,14 +69,14 @@ class Checkpoint:
         with writing(self.folder):
             self._manifest(0).unlink(missing_ok=True)
 
-    def shelf(self, budget: int, saved: Saved | None = None) -> Shelf:
+    def store(self, budget: int, saved: Manifest | None = None) -> TensorStore:
         stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
-        return Shelf(self._data, budget, stored, durable=True)
+        return TensorStore(self._data, budget, stored, durable=True)
 
-    def commit(self, saved: Saved, shelf: Shelf) -> None:
+    def commit(self, saved: Manifest, store: TensorStore) -> None:
         """What this makes needless stays on the disk until the next `sweep`."""
         number = saved.ledger.round
-        saved.files = dict(shelf.settle())
+        saved.files = dict(store.settle())
         state = saved.model_dump(mode="json")
         write_json(self._manifest(number), {"checksum": _checksum(state), "state": state})
         self._files[number] = {entry[0] for entry in saved.files.values()}
@@ -108,7 +108,7 @@ class Checkpoint:
             for file in files:
                 (self._data / file).unlink(missing_ok=True)
 
-    def latest(self) -> Saved | None:
+    def latest(self) -> Manifest | None:
         """The last round whose files are all whole; None if no round was ever committed."""
         found, damage = None, []
         for number in reversed(self.rounds()):
@@ -127,13 +127,13 @@ class Checkpoint:
             log.warning("%s; going back to round %d, which is whole", damage[0], found.ledger.round)
         return found
 
-    def _read(self, number: int, verify: bool) -> Saved:
+    def _read(self, number: int, verify: bool) -> Manifest:
         path = self._manifest(number)
         document = read_json(path)
         if document.get("checksum") != _checksum(document.get("state", {})):
             raise UserError(f"{path} is damaged: its checksum does not match")
         try:
-            saved = Saved.model_validate(document["state"])
+            saved = Manifest.model_validate(document["state"])
         except (KeyError, ValidationError):
             raise UserError(f"{path} is not a bayesfed checkpoint") from None
         if saved.ledger.round != number:

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 from flwr.app import RecordDict
 
 from bayesfed.evaluation import conformal, metrics
-from bayesfed.evaluation.saved import DETAILS, POSTERIOR, SUMMARY, write_posterior
 from bayesfed.evaluation.scoring import best_readout, examine, fits_scale
+from bayesfed.inference.saved import DETAILS, POSTERIOR, SUMMARY, write_posterior
 from bayesfed.server import pooling, review
-from bayesfed.server.courier import Courier
+from bayesfed.server.dispatcher import Dispatcher
 from bayesfed.server.federation import Federation, plan_of
-from bayesfed.storage import write_json
+from bayesfed.storage.files import write_json
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import Document
-from bayesfed.wire.plan import APPRAISE, CLOSE, SURVEY, Appraisal, Closing, Result, Survey
+from bayesfed.wire.plan import CLOSE, EVALUATE, SURVEY, Closing, Evaluation, Result, Survey
 from bayesfed.wire.records import encode
 from bayesfed.wire.summary import pooled_figures, site_entry
-from bayesfed.wire.tallies import vet
+from bayesfed.wire.tallies import validate
 
 log = logging.getLogger("bayesfed")
 
@@ -35,8 +35,8 @@ def _unread(site: str, content: RecordDict) -> None:
 class Closer:
     """Every step can be repeated, so a resumed run simply closes again."""
 
-    def __init__(self, federation: Federation, courier: Courier) -> None:
-        self._federation, self._courier = federation, courier
+    def __init__(self, federation: Federation, dispatcher: Dispatcher) -> None:
+        self._federation, self._dispatcher = federation, dispatcher
         method, settings = federation.method, federation.settings
         self._shared = method.shares_weights
         named = method.weights.named(
@@ -62,9 +62,9 @@ class Closer:
         self._learn(calibration=metrics.add(result.calibration for result in results.values()))
         self._sites = list(results)
         self._learn(**review.training(self._federation))
-        appraisals = self._ask(APPRAISE, "appraisal", Appraisal)
+        evaluations = self._ask(EVALUATE, "appraisal", Evaluation)
         self._save()
-        self._summarise(results, appraisals)
+        self._summarise(results, evaluations)
 
     def _survey(self, heads: pooling.Heads) -> None:
         """Fit what the sites share before they personalise."""
@@ -103,13 +103,13 @@ class Closer:
         def take(site: str, content: RecordDict) -> bool:
             found = read_document(content, name, answer)
             method = self._federation.method
-            vet(found, members[site].rows, method.settings, method.task.regression)
+            validate(found, members[site].rows, method.settings, method.task.regression)
             read(site, content)
             answers[site] = found
             return True
 
         largest_first = sorted(self._sites, key=lambda site: -members[site].rows)
-        absent = self._courier.exchange(kind, "the closing", largest_first, make, take)
+        absent = self._dispatcher.exchange(kind, "the closing", largest_first, make, take)
         for site in absent.keys() - self._absent.keys():
             log.warning("the closing went on without site %r: %s", site, absent[site])
         self._absent |= absent
@@ -122,7 +122,7 @@ class Closer:
             path = federation.folder.path / POSTERIOR
             write_posterior(path, federation.method.weights, federation.network.layout, card)
 
-    def _global_counts(self, appraisals: dict[str, Appraisal]) -> metrics.Tally:
+    def _global_counts(self, evaluations: dict[str, Evaluation]) -> metrics.Tally:
         """Under `local` there is no global model, and each site's own stands in for it."""
         federation, closing = self._federation, self._closing
         if (test := federation.common_test) is not None:
@@ -132,39 +132,39 @@ class Closer:
             )
             return examine(sampler, closing.readout, test, closing.calibration, coverage)
         return metrics.add(
-            a.shared if self._shared else a.common or a.personal for a in appraisals.values()
+            a.shared if self._shared else a.common or a.personal for a in evaluations.values()
         )
 
-    def _summarise(self, results: dict[str, Result], appraisals: dict[str, Appraisal]) -> None:
+    def _summarise(self, results: dict[str, Result], evaluations: dict[str, Evaluation]) -> None:
         federation, settings = self._federation, self._federation.settings
-        shared, sites = self._global_counts(appraisals), {}
+        shared, sites = self._global_counts(evaluations), {}
         for site, member in sorted(federation.ledger.sites.items()):
             entry: dict[str, Any] = {"rows": member.rows}
             if site in results:
-                entry = site_entry(member.rows, results[site], appraisals.get(site, Appraisal()))
+                entry = site_entry(member.rows, results[site], evaluations.get(site, Evaluation()))
             entry |= {"rounds_asked": member.asked, "rounds_answered": member.answered}
-            sites[site] = entry | ({} if site in appraisals else {"absent": self._absent[site]})
+            sites[site] = entry | ({} if site in evaluations else {"absent": self._absent[site]})
         summary: dict[str, Any] = {
             "method": settings.method,
             "family": settings.family,
             "rounds": federation.ledger.round,
             "global": metrics.figures(shared),
-            "personal": pooled_figures(a.personal for a in appraisals.values()),
+            "personal": pooled_figures(a.personal for a in evaluations.values()),
         }
         for name, role in (
             ("global_at_sites", "shared"),
             ("alone", "alone"),
             ("personal_on_common", "common"),
         ):
-            if figures := pooled_figures(getattr(a, role) for a in appraisals.values()):
+            if figures := pooled_figures(getattr(a, role) for a in evaluations.values()):
                 summary[name] = figures
         summary |= {"logit_scale": self._closing.readout.logit_scale, "notes": self._notes()}
         details = {
             "card": plan_of(federation.saved).card().model_dump(mode="json"),
             "global": shared,
-            "sites": {site: appraisal.model_dump() for site, appraisal in appraisals.items()},
+            "sites": {site: appraisal.model_dump() for site, appraisal in evaluations.items()},
         }
-        review.add_findings(federation, self._closing, appraisals, summary, details)
+        review.add_findings(federation, self._closing, evaluations, summary, details)
         write_json(federation.folder.path / DETAILS, details)
         write_json(federation.folder.path / SUMMARY, summary | {"sites": sites})
 

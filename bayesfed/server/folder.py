@@ -11,13 +11,13 @@ from typing import Any
 import tomli_w
 
 from bayesfed.errors import UserError
-from bayesfed.evaluation.saved import METRICS, POSTERIOR, REPORT, SUMMARY, read_metrics
-from bayesfed.server.checkpoint import Checkpoint, Saved
+from bayesfed.inference.saved import METRICS, POSTERIOR, REPORT, SUMMARY, read_metrics
+from bayesfed.models.network import model_kind
+from bayesfed.server.checkpoint import Checkpoint, Manifest
 from bayesfed.settings import KEYS, Scalar, Settings, parse
 from bayesfed.settings.keys import CLOSING_KEYS
 from bayesfed.settings.reading import CONFIG_FORMAT
-from bayesfed.storage import FORMAT, read_json, write_json, write_text, writing
-from bayesfed.tasks.network import model_kind
+from bayesfed.storage.files import FORMAT, read_json, write_json, write_text, writing
 
 CONFIG = "config.toml"
 _GIVEN = "given.json"
@@ -49,7 +49,7 @@ class RunFolder:
 
     def take_up(
         self, given: Mapping[str, Scalar], resume: bool
-    ) -> tuple[dict[str, Scalar], Saved | None]:
+    ) -> tuple[dict[str, Scalar], Manifest | None]:
         """The run's keys, and its state if there is any to resume."""
         note = self.checkpoint.folder / _GIVEN
         if not resume:
@@ -88,7 +88,7 @@ class RunFolder:
     def write_metrics(self, lines: list[dict[str, Any]]) -> None:
         write_text(self.path / METRICS, "".join(map(_text, lines)))
 
-    def _trim_metrics(self, saved: Saved) -> None:
+    def _trim_metrics(self, saved: Manifest) -> None:
         """Exactly one line for each committed round, wherever a crash came."""
         found = read_metrics(self.path)
         lines = [line for line in found if line["round"] < saved.ledger.round]
@@ -100,7 +100,7 @@ def _text(line: Mapping[str, Any]) -> str:
     return json.dumps({"format": FORMAT, **line}) + "\n"
 
 
-def _reconcile(saved: Saved, given: Mapping[str, Scalar]) -> None:
+def _reconcile(saved: Manifest, given: Mapping[str, Scalar]) -> None:
     """Lay new keys over the stored ones, refusing any that would make the run a different one."""
     stored, asked = parse(saved.given), parse({**saved.given, **given})
     before, resolved, after = stored.keyed(), resolved_settings(saved).keyed(), asked.keyed()
@@ -124,7 +124,7 @@ def _reconcile(saved: Saved, given: Mapping[str, Scalar]) -> None:
     saved.given |= {key: given[key] for key in changed if key != "rounds"}
 
 
-def resolved_settings(saved: Saved) -> Settings:
+def resolved_settings(saved: Manifest) -> Settings:
     """The settings with every derived value filled in."""
     settings = saved.tuning.into(parse(saved.given))
     update = {"rounds": saved.ledger.segments[-1], "model_kind": model_kind(settings, saved.data)}

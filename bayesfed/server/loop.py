@@ -13,29 +13,29 @@ from typing import Any
 import torch
 from flwr.serverapp import Grid
 
-from bayesfed.client.workbench import ONLY_SIMULATED, Workbench, thread_count
+from bayesfed.aggregation.admission import Admission
+from bayesfed.client.runtime import ONLY_SIMULATED, SiteRuntime, thread_count
 from bayesfed.errors import UserError
-from bayesfed.evaluation import board, unfamiliar
-from bayesfed.evaluation.report import try_report
-from bayesfed.server.checkpoint import Saved
+from bayesfed.evaluation import ood
+from bayesfed.models.network import choose_device
+from bayesfed.report import tensorboard, try_report
+from bayesfed.server.checkpoint import Manifest
 from bayesfed.server.closing import Closer
-from bayesfed.server.courier import Courier
-from bayesfed.server.directory import Directory
+from bayesfed.server.dispatcher import Dispatcher
 from bayesfed.server.federation import Federation, plan_of
 from bayesfed.server.folder import RunFolder
-from bayesfed.server.grid import BaseGrid
-from bayesfed.server.opening import Venue, expected_sites, open_run
-from bayesfed.server.roll import Roll
+from bayesfed.server.opening import RunContext, expected_sites, open_run
+from bayesfed.server.registry import NodeRegistry
 from bayesfed.settings import Scalar, parse
-from bayesfed.storage import exclusive
-from bayesfed.strategies.base import GLOBAL
-from bayesfed.tasks.network import choose_device
+from bayesfed.storage.files import exclusive
+from bayesfed.strategies.method import GLOBAL
+from bayesfed.transport.base import Transport
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Plan
 
 log = logging.getLogger("bayesfed")
 
-Engine = Callable[[Venue], AbstractContextManager[Grid]]
+Engine = Callable[[RunContext], AbstractContextManager[Grid]]
 Watcher = Callable[[Mapping[str, Any], int], None]
 """Told each committed round's line of metrics, and the number of rounds in all."""
 
@@ -43,7 +43,7 @@ _FAREWELL_SECONDS = 5.0
 _CLOSING_BYTES = 8 * 2**20
 
 
-def conduct(
+def run_server(
     given: Mapping[str, Scalar],
     out: Path,
     engine: Engine,
@@ -60,78 +60,84 @@ def conduct(
         if saved and saved.closed and simulation:
             log.info("the run in %s has finished already", out)
             return
-        venue = _venue(keys, out, saved, simulation)
-        with _threads(1), engine(venue) as grid:
-            _hold(venue, folder, grid, saved, watch)
+        context = _context(keys, out, saved, simulation)
+        with _threads(1), engine(context) as grid:
+            _hold(context, folder, grid, saved, watch)
 
 
-def _venue(keys: dict[str, Scalar], out: Path, saved: Saved | None, simulation: bool) -> Venue:
+def _context(
+    keys: dict[str, Scalar], out: Path, saved: Manifest | None, simulation: bool
+) -> RunContext:
     settings = parse(keys)
     choose_device(settings.device)
-    board.check(settings)
-    unfamiliar.check(settings, saved.data if saved else None)
+    tensorboard.check(settings)
+    ood.check(settings, saved.data if saved else None)
     if not simulation:
         if settings.method == "pooled":
             raise UserError(ONLY_SIMULATED)
         if saved is None:  # Sites that share out a public data set must know how many they are.
             keys["data.sites"] = expected_sites(settings)
-        return Venue(keys, parse(keys), out, Workbench(keys), None)
-    bench = Workbench(keys, simulation=True)
-    sites = bench.source(settings).site_names()
-    roll = Roll(settings, saved, trusted=True)
-    sites = [site for site in sites if not roll.barred(site)]
+        return RunContext(keys, parse(keys), out, SiteRuntime(keys), None)
+    runtime = SiteRuntime(keys, simulation=True)
+    sites = runtime.source(settings).site_names()
+    admission = Admission(settings, saved, trusted=True)
+    sites = [site for site in sites if not admission.barred(site)]
     if not sites:
         raise UserError("the roster names none of the data's sites")
-    return Venue(keys, settings, out, bench, sites)
+    return RunContext(keys, settings, out, runtime, sites)
 
 
-def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watch: Watcher) -> None:
+def _hold(
+    context: RunContext, folder: RunFolder, grid: Grid, saved: Manifest | None, watch: Watcher
+) -> None:
     """Sites hear of an end only when it is final. After any other they wait for a resume."""
-    ours = grid if isinstance(grid, BaseGrid) else None
+    ours = grid if isinstance(grid, Transport) else None
     if saved and saved.closed:
-        log.info("the run in %s has finished already", venue.folder)
+        log.info("the run in %s has finished already", context.folder)
         if ours:  # A crash may have come before the goodbye, and then the sites are still dialling.
             ours.finish()
             time.sleep(_FAREWELL_SECONDS)
         return
-    simulation = venue.sites is not None
-    roll = Roll(venue.settings, saved, trusted=simulation)
+    simulation = context.sites is not None
+    admission = Admission(context.settings, saved, trusted=simulation)
     opening = Plan(
-        protocol=PROTOCOL, run_id=secrets.token_hex(8), settings=venue.settings.for_sites()
+        protocol=PROTOCOL, run_id=secrets.token_hex(8), settings=context.settings.for_sites()
     )
     # On Flower's runtimes nobody watches the opening, and a refused node cannot be sent away.
     strict = simulation or not (ours or saved)
-    directory = Directory(grid, roll, plan_of(saved) if saved else opening, strict)
-    courier = Courier(grid, directory, venue.settings, simulation)
-    shelf = folder.checkpoint.shelf(venue.settings.budget_bytes, saved)
+    registry = NodeRegistry(grid, admission, plan_of(saved) if saved else opening, strict)
+    dispatcher = Dispatcher(grid, registry, context.settings, simulation)
+    store = folder.checkpoint.store(context.settings.budget_bytes, saved)
     if saved is None:
         try:
-            saved, weights = open_run(venue, courier, roll)
+            saved, weights = open_run(context, dispatcher, admission)
         except UserError:
             if ours:
                 ours.finish("the run could not be opened; the server's log has the cause")
             raise
-        shelf[GLOBAL], roll.saved = weights.packed(), saved
+        store[GLOBAL], admission.saved = weights.packed(), saved
         del weights
-    elif venue.sites is not None:
-        courier.gather(
-            lambda: len(directory.nodes) >= len(venue.sites or ()), venue.settings.quorum_wait
+    elif context.sites is not None:
+        dispatcher.gather(
+            lambda: len(registry.nodes) >= len(context.sites or ()), context.settings.quorum_wait
         )
-        for site in saved.ledger.sites.keys() - set(venue.sites):
-            directory.refused.setdefault(site, "the data no longer has that site")
-    directory.strict = simulation
-    federation = Federation(folder, saved, shelf, venue.bench)
+        for site in saved.ledger.sites.keys() - set(context.sites):
+            registry.refused.setdefault(site, "the data no longer has that site")
+    registry.strict = simulation
+    federation = Federation(folder, saved, store, context.runtime)
     torch.set_num_threads(thread_count(federation.settings, federation.network))
     federation.commit()
     if ours:
         ours.limit_replies(federation.method.reply_bytes + _CLOSING_BYTES)
-    with board.logging(venue.settings, venue.folder, watch) as watch_and_log:
-        _play(federation, courier, roll, watch_and_log)
-    courier.missed.clear()
-    Closer(federation, courier).close()
-    try_report(venue.folder)
+    with tensorboard.logging(context.settings, context.folder, watch) as watch_and_log:
+        _play(federation, dispatcher, admission, watch_and_log)
+    dispatcher.missed.clear()
+    Closer(federation, dispatcher).close()
+    try_report(context.folder)
     # A site that has missed the closing has no model, so a resume must close the run again.
-    saved.closed = not (owed := sorted(filter(lambda s: not roll.barred(s), courier.missed)))
+    saved.closed = not (
+        owed := sorted(filter(lambda s: not admission.barred(s), dispatcher.missed))
+    )
     if owed:
         log.warning("to give %s a model, start the sites again and resume the run", owed[:10])
     federation.commit()
@@ -139,7 +145,9 @@ def _hold(venue: Venue, folder: RunFolder, grid: Grid, saved: Saved | None, watc
         ours.finish()
 
 
-def _play(federation: Federation, courier: Courier, roll: Roll, watch: Watcher) -> None:
+def _play(
+    federation: Federation, dispatcher: Dispatcher, admission: Admission, watch: Watcher
+) -> None:
     ledger, settings = federation.ledger, federation.settings
     rounds, began = ledger.segments[-1], ledger.round
     log.info(
@@ -148,15 +156,15 @@ def _play(federation: Federation, courier: Courier, roll: Roll, watch: Watcher) 
         f"{federation.network.layout.size:,}",
         f"resuming after round {began} of {rounds}" if began else f"{rounds} rounds",
     )
-    courier.directory.announce(plan_of(federation.saved))
+    dispatcher.registry.announce(plan_of(federation.saved))
     if began:
         federation.folder.write_config(settings)
     while ledger.round < rounds:
-        if joined := roll.admit():
+        if joined := admission.admit():
             log.info("joining from round %d: %s", ledger.round + 1, ", ".join(map(repr, joined)))
             ledger.sites |= joined
-            courier.directory.announce(plan_of(federation.saved))
-        line = federation.play_round(courier)
+            dispatcher.registry.announce(plan_of(federation.saved))
+        line = federation.play_round(dispatcher)
         if ledger.round == 1:
             federation.folder.write_config(settings)
         watch(line, rounds)

@@ -9,11 +9,11 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
+from bayesfed.models.network import Network
 from bayesfed.posterior.spread import offset_variances
 from bayesfed.posterior.vaneb import vaneb
 from bayesfed.settings import Settings
-from bayesfed.storage import raw_bytes, writing
-from bayesfed.tasks.network import Network
+from bayesfed.storage.files import raw_bytes, writing
 from bayesfed.wire.checks import read_arrays, read_document
 from bayesfed.wire.plan import Pool, Survey
 from bayesfed.wire.records import MalformedError, encode

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from bayesfed.errors import UserError
-from bayesfed.evaluation import diagnostics, metrics, unfamiliar
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.evaluation import diagnostics, metrics, ood
+from bayesfed.inference.saved import read_metrics
 from bayesfed.server.federation import Federation
 from bayesfed.settings import parse
-from bayesfed.wire.plan import Appraisal, Closing
+from bayesfed.wire.plan import Closing, Evaluation
 
 _CURVE_POINTS = 50
 
@@ -36,12 +36,12 @@ def training(federation: Federation) -> dict[str, Any]:
 def add_findings(
     federation: Federation,
     closing: Closing,
-    appraisals: Mapping[str, Appraisal],
+    evaluations: Mapping[str, Evaluation],
     summary: dict[str, Any],
     details: dict[str, Any],
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
-    at_sites = {site: appraisal.shared for site, appraisal in appraisals.items()}
+    at_sites = {site: appraisal.shared for site, appraisal in evaluations.items()}
     found = [*(closing.diagnostics or ()), *diagnostics.of_sites(at_sites, federation.saved.data)]
     summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
     given = parse(federation.saved.given).keyed()
@@ -53,14 +53,14 @@ def add_findings(
         familiar = details["global"]
         try:
             sampler = federation.sampler(settings.samples)
-            strange = unfamiliar.count(sampler, closing.readout, settings)
+            strange = ood.count(sampler, closing.readout, settings)
         except UserError as error:  # The file has changed since it was checked.
             summary["notes"].append(str(error))
     else:
-        model, tried = "personal", [a for a in appraisals.values() if a.unfamiliar]
+        model, tried = "personal", [a for a in evaluations.values() if a.unfamiliar]
         strange = metrics.add(a.unfamiliar for a in tried)
         familiar = metrics.add(a.personal for a in tried)
-    if figures := unfamiliar.figures(strange, familiar):
+    if figures := ood.figures(strange, familiar):
         summary["ood"] = figures | {"model": model}
         details["unfamiliar"] = strange
     elif strange:

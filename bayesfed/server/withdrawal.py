@@ -6,13 +6,13 @@ import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
-from bayesfed.client.workbench import Workbench
+from bayesfed.client.runtime import SiteRuntime
 from bayesfed.errors import UserError
-from bayesfed.evaluation.saved import POSTERIOR, read_metrics, write_posterior
+from bayesfed.inference.saved import POSTERIOR, read_metrics, write_posterior
 from bayesfed.server.federation import Federation, plan_of
 from bayesfed.server.folder import RunFolder
 from bayesfed.settings import parse
-from bayesfed.storage import exclusive
+from bayesfed.storage.files import exclusive
 from bayesfed.strategies.admm import BayesADMM
 from bayesfed.strategies.registry import METHODS
 
@@ -39,11 +39,11 @@ def withdraw(run: Path, site: str, out: Path) -> str:
             raise UserError(f"{site!r} is the only site that has contributed: nothing would remain")
         locks.enter_context(exclusive(out, "server"))
         target.refuse_if_taken()
-        old = source.checkpoint.shelf(0, saved)
-        shelf = target.checkpoint.shelf(settings.budget_bytes)
+        old = source.checkpoint.store(0, saved)
+        store = target.checkpoint.store(settings.budget_bytes)
         for key in saved.files:
-            shelf[key] = old[key]
-        federation = Federation(target, saved, shelf, Workbench(saved.given))
+            store[key] = old[key]
+        federation = Federation(target, saved, store, SiteRuntime(saved.given))
         method = federation.method
         assert isinstance(method, BayesADMM)
         method.withdraw(site)

@@ -21,12 +21,12 @@ from collections.abc import Callable, Sequence
 import torch
 from flwr.app import RecordDict
 
+from bayesfed.aggregation.screening import rms_distance
 from bayesfed.errors import RunError
 from bayesfed.posterior.duals import Either, dual_step, natural_form
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
 from bayesfed.posterior.weights import Weights
-from bayesfed.strategies.screen import rms_distance
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.checks import read_document
 from bayesfed.wire.jobs import Job, Outcome
 from bayesfed.wire.records import MalformedError, lend
@@ -43,7 +43,7 @@ _FLOOR = 0.1
 """The least global precision, as a share of the prior's, once smaller steps have failed."""
 
 
-class BayesADMM(Stock):
+class BayesADMM(FlowerStrategy):
     """`BayesADMM(penalty=2, fraction_train=0.3)`; every key has a default."""
 
     name = "bayes-admm"
@@ -82,12 +82,12 @@ class BayesADMM(Stock):
         """
         reply = self._natural(local, reuse=True)
         if self.tuning.recipe == "paper":
-            self.shelf.keep(f"reply/{site}", vars(reply))
+            self.store.keep(f"reply/{site}", vars(reply))
         step = self.tuning.damping * self.penalty(site)
         self._propose(site, dual_step(self._dual(site), reply, self._consensus(), step))
 
     def _propose(self, site: str, dual: Natural) -> None:
-        self._versions[site] = self.shelf.keep(f"next/{site}", vars(dual))
+        self._versions[site] = self.store.keep(f"next/{site}", vars(dual))
 
     def combine(self, sites: Sequence[str]) -> Gaussian:
         others, damping = self._absent_duals(sites), self.tuning.damping
@@ -107,7 +107,7 @@ class BayesADMM(Stock):
         self._advance(sites, others)
         result = self._proper(total)
         distances = [
-            self.round.bearings[site].distance ** 2 * w for site, w in self.shares(sites).items()
+            self.round.stats[site].distance ** 2 * w for site, w in self.shares(sites).items()
         ]
         self.round.figures["primal_residual"] = math.sqrt(sum(distances))
         self.round.figures["dual_residual"] = rms_distance(
@@ -120,11 +120,11 @@ class BayesADMM(Stock):
 
         Where most are absent a running sum is kept, so that a round reads only its own sites.
         """
-        duals = {site for site in self.ledger.sites if f"dual/{site}" in self.shelf}
+        duals = {site for site in self.ledger.sites if f"dual/{site}" in self.store}
         absent, present = duals.difference(sites), duals.intersection(sites)
         if not absent:
             return None
-        running = _ALL_DUALS in self.shelf
+        running = _ALL_DUALS in self.store
         total = self._get(_ALL_DUALS) if running else 0 * self._prior()
         total = Natural(*(part.to(torch.float64, copy=True) for part in vars(total).values()))
         for site in sorted(present if running else absent):
@@ -148,7 +148,7 @@ class BayesADMM(Stock):
 
     def _add_posteriors(self, total: Natural, sites: Sequence[str]) -> None:
         """Σρ_k·λ_k, with each site's last λ_k, scaled up for those never heard from."""
-        keys = {site: f"last/{site}" for site in self.ledger.sites if f"last/{site}" in self.shelf}
+        keys = {site: f"last/{site}" for site in self.ledger.sites if f"last/{site}" in self.store}
         keys |= {site: f"reply/{site}" for site in sites}
         share = self.pull / sum(map(self.penalty, sorted(keys)))
         for site in sorted(keys) if share else ():
@@ -168,22 +168,22 @@ class BayesADMM(Stock):
 
     def _advance(self, sites: Sequence[str], absent_duals: Natural | None) -> None:
         for site in sites:
-            self.shelf.move(f"next/{site}", f"dual/{site}")
+            self.store.move(f"next/{site}", f"dual/{site}")
             if self.tuning.recipe == "paper":
-                self.shelf.move(f"reply/{site}", f"last/{site}")
+                self.store.move(f"reply/{site}", f"last/{site}")
             self.ledger.sites[site].dual_version = self._versions[site]
             self._copies[site] = self.round.outcomes[site].dual_version
-        self.shelf.drop(_ALL_DUALS)
+        self.store.drop(_ALL_DUALS)
         if absent_duals is not None and _FEW * len(sites) < len(self.ledger.sites):
             for site in sites:
                 absent_duals.add_(self._get(f"dual/{site}"))
-            self.shelf.keep(_ALL_DUALS, vars(absent_duals))
+            self.store.keep(_ALL_DUALS, vars(absent_duals))
 
     def _get(self, key: str) -> Natural:
-        return Natural(**self.shelf[key])
+        return Natural(**self.store[key])
 
     def _dual(self, site: str) -> Natural | None:
-        return self._get(f"dual/{site}") if f"dual/{site}" in self.shelf else None
+        return self._get(f"dual/{site}") if f"dual/{site}" in self.store else None
 
     def _consensus(self) -> Either:
         """λ̄ as this round's sites have it. Before the first round it is the prior."""
@@ -227,7 +227,7 @@ class BayesADMM(Stock):
     def instruction(self, site: str) -> RecordDict:
         content, version = super().instruction(site), self.ledger.sites[site].dual_version
         if self._copies.pop(site, "") != version and version:
-            content["dual"] = lend(self.shelf[f"dual/{site}"])
+            content["dual"] = lend(self.store[f"dual/{site}"])
             self._sent_whole.add(site)
         return content
 
@@ -249,18 +249,18 @@ class BayesADMM(Stock):
         del self.ledger.sites[site]
         if (gone := self._dual(site)) is not None:
             self._rewrite(lambda dual: dual, lambda local: local - gone)
-            self.shelf.drop(f"dual/{site}")
-            self.shelf.drop(f"last/{site}")
+            self.store.drop(f"dual/{site}")
+            self.store.drop(f"last/{site}")
 
     def _rewrite(
         self, duals: Callable[[Natural], Natural], posteriors: Callable[[Natural], Natural]
     ) -> None:
-        self.shelf.drop(_ALL_DUALS)
+        self.store.drop(_ALL_DUALS)
         for site, member in self.ledger.sites.items():
             if member.dual_version:
                 dual = duals(self._get(f"dual/{site}"))
-                member.dual_version = self.shelf.keep(f"dual/{site}", vars(dual))
-            if f"last/{site}" in self.shelf:
-                self.shelf[f"last/{site}"] = vars(posteriors(self._get(f"last/{site}")))
+                member.dual_version = self.store.keep(f"dual/{site}", vars(dual))
+            if f"last/{site}" in self.store:
+                self.store[f"last/{site}"] = vars(posteriors(self._get(f"last/{site}")))
         changed = posteriors(self._natural(self.weights.gaussian))
         self.set_global(Weights(self._proper(changed), self.weights.buffers))

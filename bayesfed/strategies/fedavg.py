@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import torch
 
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.jobs import Job
 
 
-class FedAvg(Stock):
+class FedAvg(FlowerStrategy):
     name = "fedavg"
 
     @property

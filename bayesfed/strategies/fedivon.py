@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 from bayesfed.posterior.barycentre import barycentre
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.jobs import Job
 
 
-class FedIvon(Stock):
+class FedIvon(FlowerStrategy):
     """`FedIvon(aggregate="w2", fraction_train=0.3)`; every key has a default."""
 
     name = "fedivon"

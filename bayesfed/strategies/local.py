@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from flwr.app import RecordDict
 
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.jobs import Job
 
 
-class Local(Stock):
+class Local(FlowerStrategy):
     name = "local"
     shares_weights = False
     keeps_private = True

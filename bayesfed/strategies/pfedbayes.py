@@ -14,11 +14,11 @@ from collections.abc import Sequence
 
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.softplus import from_coordinates, to_coordinates
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.jobs import Job
 
 
-class PFedBayes(Stock):
+class PFedBayes(FlowerStrategy):
     name = "pfedbayes"
     keeps_private = True
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.stock import Stock
+from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.wire.jobs import Job
 
 
-class Pooled(Stock):
+class Pooled(FlowerStrategy):
     """The first site does the work, which only a simulation can give it the rows for."""
 
     name = "pooled"

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from bayesfed.data.schema import Description, Schema
 from bayesfed.evaluation.diagnostics import Diagnostic
-from bayesfed.evaluation.predictive import Readout
-from bayesfed.evaluation.saved import Card
+from bayesfed.evaluation.sampler import Readout
+from bayesfed.inference.saved import Card
 from bayesfed.settings import Scalar
-from bayesfed.tasks.schema import Description, Schema
 from bayesfed.wire.codec import plain_text
 from bayesfed.wire.jobs import Count, Counts, Document
 
@@ -18,7 +18,7 @@ HELLO = "query.hello"
 TRAIN = "train"
 SURVEY = "evaluate.survey"
 CLOSE = "evaluate.close"
-APPRAISE = "evaluate.appraise"
+EVALUATE = "evaluate.appraise"
 
 Pool = Literal["nothing", "spread", "head"]
 
@@ -115,7 +115,7 @@ class Result(Document):
     notes: list[Annotated[str, Field(max_length=1000), _PLAIN]] = Field([], max_length=20)
 
 
-class Appraisal(Document):
+class Evaluation(Document):
     """Counts on a site's held-out rows: of the global model, its own, and the one it has alone."""
 
     shared: Counts = {}

@@ -12,7 +12,7 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from bayesfed.storage import raw_bytes
+from bayesfed.storage.files import raw_bytes
 from bayesfed.wire import flower
 
 NUMPY = "numpy.ndarray"

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bayesfed.evaluation import metrics
-from bayesfed.wire.plan import Appraisal, Result
+from bayesfed.wire.plan import Evaluation, Result
 
 
-def site_entry(rows: int, result: Result, counts: Appraisal) -> dict[str, Any]:
+def site_entry(rows: int, result: Result, counts: Evaluation) -> dict[str, Any]:
     """One site's part of a summary."""
     entry = {
         "rows": rows,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from bayesfed.settings import Settings
 from bayesfed.wire.jobs import Document, Outcome
-from bayesfed.wire.plan import Appraisal, Result
+from bayesfed.wire.plan import Evaluation, Result
 from bayesfed.wire.records import MalformedError
 
 _BIN = re.compile(r"-?[0-9]{1,6}")
@@ -28,7 +28,7 @@ _AMOUNTS = ("nll-squared", "squared-error", "width", "set-size", "doubt-error", 
 _MOST_PER_ROW = {"brier": 2, "bin-confidence": 1} | dict.fromkeys(_ROWS, 1)
 
 
-def vet(told: Document, rows: int, settings: Settings, regression: bool) -> None:
+def validate(told: Document, rows: int, settings: Settings, regression: bool) -> None:
     """Raise `MalformedError` unless a site that trains on `rows` could have `told` this."""
     # Loose, since groups of rows stay together and a site may have a test file of its own.
     held_back = 20 * (rows + 10) / (1 - (settings.data_validation_fraction or 0))
@@ -39,7 +39,7 @@ def vet(told: Document, rows: int, settings: Settings, regression: bool) -> None
         _check_scores(told.calibration, held_back)
         if told.calibration_rows > held_back:
             raise MalformedError("it claims more calibration rows than it can have")
-    elif isinstance(told, Appraisal):
+    elif isinstance(told, Evaluation):
         for role in ("shared", "personal", "alone", "common"):
             _check_tally(role, getattr(told, role), tested, regression)
         _check_tally("unfamiliar", told.unfamiliar, math.inf, None)

@@ -1,10 +1,10 @@
 import pytest
 
 import bayesfed
-from bayesfed.evaluation.model import site_folder
-from bayesfed.evaluation.report.comparison import write_comparison
-from bayesfed.evaluation.report.entries import grouped
-from bayesfed.evaluation.report.results import Results
+from bayesfed.inference.model import site_folder
+from bayesfed.report.comparison import write_comparison
+from bayesfed.report.entries import grouped
+from bayesfed.report.results import Results
 from tests.evaluation.browser import CHROMIUM, Browser
 from tests.evaluation.cases import COLUMN, SITES
 from tests.support import regression_sites

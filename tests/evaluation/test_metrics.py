@@ -9,14 +9,14 @@ from scipy import integrate, special, stats
 from sklearn import metrics as reference
 from torch import nn
 
-from bayesfed.evaluation import conformal, metrics, unfamiliar
-from bayesfed.evaluation.predictive import Categorical, Draws, Normal, Readout, Sampler
-from bayesfed.evaluation.report import trust
-from bayesfed.evaluation.report.results import Difference, student
+from bayesfed.data.schema import Schema
+from bayesfed.evaluation import conformal, metrics, ood
+from bayesfed.evaluation.sampler import Categorical, Draws, Normal, Readout, Sampler
+from bayesfed.models.network import Network
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
-from bayesfed.tasks.network import Network
-from bayesfed.tasks.schema import Schema
+from bayesfed.report import trust
+from bayesfed.report.results import Difference, student
 
 
 def classified(rows, classes, seed=0, sharpness=1.5):
@@ -92,7 +92,7 @@ def test_both_scores_and_their_aurocs(scale):
     assert np.average(middles, weights=[*bins.values()]) == pytest.approx(
         entropy[:2000].mean(), 1e-3
     )
-    found = unfamiliar.figures(counts[0] | {"rows": 1500}, counts[1])
+    found = ood.figures(counts[0] | {"rows": 1500}, counts[1])
     for name, score in (("entropy", entropy), ("mutual_information", information)):
         exact = reference.roc_auc_score(np.arange(3500) >= 2000, score)
         assert found[f"auroc_{name}"] == pytest.approx(exact, abs=2e-3)

@@ -12,11 +12,11 @@ from sklearn.metrics import accuracy_score, log_loss
 
 import bayesfed
 from bayesfed import UserError
-from bayesfed.evaluation import inputs
-from bayesfed.evaluation.writing import write_predictions
+from bayesfed.data import inputs
+from bayesfed.data.public import digits
+from bayesfed.data.sources import open_source
+from bayesfed.inference.writing import write_predictions
 from bayesfed.settings import parse
-from bayesfed.tasks.public import digits
-from bayesfed.tasks.sources import open_source
 from tests.evaluation.cases import CLASSES, COLUMN, DIGITS, SITES, patients
 from tests.support import QUICK, command, posterior
 

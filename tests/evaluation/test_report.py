@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LinearRegression
 
 import bayesfed
-from bayesfed.evaluation.coefficients import coefficients
-from bayesfed.evaluation.model import site_folder
-from bayesfed.evaluation.report.charts import Axis, scale
-from bayesfed.evaluation.saved import POSTERIOR, read_posterior
-from bayesfed.tasks.public import digits
+from bayesfed.data.public import digits
+from bayesfed.inference.coefficients import coefficients
+from bayesfed.inference.model import site_folder
+from bayesfed.inference.saved import POSTERIOR, read_posterior
+from bayesfed.report.charts import Axis, scale
 from tests.evaluation.cases import COLUMN, SITES, page_text, patients
 from tests.support import QUICK, regression_sites
 

@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 import bayesfed
 from bayesfed import UserError
+from bayesfed.data.sources import open_source
 from bayesfed.settings import parse
-from bayesfed.tasks.sources import open_source
 from tests.evaluation.cases import DIGITS, clinics, page_text, patients
 from tests.support import QUICK
 from tests.survival.rig import Deployment, site_names

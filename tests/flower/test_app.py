@@ -16,7 +16,7 @@ from bayesfed import RunError, UserError
 from bayesfed.cli.init import init
 from bayesfed.client import site
 from bayesfed.client.app import app
-from bayesfed.server import simulation
+from bayesfed.engines import simulation
 from bayesfed.server.app import hold
 from bayesfed.settings import KEYS
 from bayesfed.settings.flower_app import Request, declarations, read_request, redeclared
@@ -110,7 +110,7 @@ def deployment(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("bayesfed.server.courier._SUPERLINK_TICK_SECONDS", 0)
+    monkeypatch.setattr("bayesfed.server.dispatcher._SUPERLINK_TICK_SECONDS", 0)
 
 
 def test_resume_continues_on_new_nodes_with_no_other_key(deployment, tmp_path, monkeypatch):

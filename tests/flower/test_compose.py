@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bayesfed
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.inference.saved import read_metrics
 from bayesfed.settings.reading import read_config
 from tests.flower.compose import Stack, copy_of_docker, services
 from tests.namespaces import ROOT, Network, wait_until

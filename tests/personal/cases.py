@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 from torch import nn
 
-from bayesfed.client.personal import Candidate, Footing
-from bayesfed.client.workbench import Workbench
-from bayesfed.evaluation.saved import read_posterior
+from bayesfed.client.runtime import SiteRuntime
+from bayesfed.inference.saved import read_posterior
+from bayesfed.personalization import Candidate, PersonalizationContext
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Plan
 
@@ -86,15 +86,15 @@ def saved(run, site, file="posterior"):
     return weights, card
 
 
-def footing(run, site, keys):
+def context(run, site, keys):
     """What the personalisers of `site` were given."""
     weights, card = saved(run, site, "global")
-    bench = Workbench(keys, simulation=True)
+    runtime = SiteRuntime(keys, simulation=True)
     known = {name: getattr(card, name) for name in ("run_id", "settings", "data", "fingerprint")}
-    bench.follow(Plan(protocol=PROTOCOL, **known))
-    rows, shared = bench.rows(site), Candidate("none", weights, card.readout)
-    given = site, bench.settings, bench.trainer, rows.train, rows.select, bench.first
-    return Footing(*given, shared, card.rows, len(rows.train), card.offset_variances)
+    runtime.follow(Plan(protocol=PROTOCOL, **known))
+    rows, shared = runtime.rows(site), Candidate("none", weights, card.readout)
+    given = site, runtime.settings, runtime.trainer, rows.train, rows.select, runtime.first
+    return PersonalizationContext(*given, shared, card.rows, len(rows.train), card.offset_variances)
 
 
 def choices(run):

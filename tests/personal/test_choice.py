@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import bayesfed
+from bayesfed.data.partitions import assign
 from bayesfed.settings import parse
-from bayesfed.tasks.partitions import assign
 from tests.personal.cases import HERE, SMALL, choices, offset_tables, saved
 
 TRAINED = SMALL | {"data.rows": 1200, "data.split": "iid", "rounds": 10, "model.hidden": "16"}

@@ -8,11 +8,11 @@ import torch
 from numpy.testing import assert_allclose
 
 import bayesfed
-from bayesfed.client.personal import fitting
-from bayesfed.client.personal.cavity import Terms, cavity
+from bayesfed.personalization import fitting
+from bayesfed.personalization.cavity import Terms, cavity
 from bayesfed.posterior.gaussian import Gaussian, Natural
 from bayesfed.posterior.spread import offset_variances, site_sums, widened
-from tests.personal.cases import SMALL, footing, offset_tables, saved
+from tests.personal.cases import SMALL, context, offset_tables, saved
 from tests.support import pooled_regression
 
 EXACT = {
@@ -78,7 +78,7 @@ def test_taking_rows_out_agrees_with_fitting_without_them(kind, tmp_path):
         (SMALL | {"model.kind": "linear"}, "site-000") if kind == "softmax" else (keys, "s1")
     )
     run = bayesfed.run(keys | {"personalize": "none"}, tmp_path / "a")
-    ground = footing(run, site, keys)
+    ground = context(run, site, keys)
     rows, whole = len(ground.train), fitting.alone(ground)
     terms = Terms(ground, whole.weights.gaussian, whole.readout.noise_variance)
     draws = terms.left_out(torch.ones(rows).double(), 12)
@@ -102,7 +102,7 @@ def test_taking_rows_out_agrees_with_fitting_without_them(kind, tmp_path):
 def test_a_logistic_cavity_is_the_other_sites_posterior(tmp_path):
     keys = offset_tables(tmp_path / "data", (-0.5, 0, 0.5), 100, classes=True)[0]
     keys |= {"personalize": "none", "rounds": 8}
-    found = cavity(footing(bayesfed.run(keys, tmp_path / "all"), "s0", keys))
+    found = cavity(context(bayesfed.run(keys, tmp_path / "all"), "s0", keys))
     (tmp_path / "data" / "s0.csv").unlink()
     truth = saved(bayesfed.run(keys, tmp_path / "rest"), "s1", "global")[0].gaussian
     assert ((found.mean - truth.mean).abs() < 0.2 * truth.marginal_variance.sqrt()).all()

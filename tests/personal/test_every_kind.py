@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import bayesfed
-from bayesfed.client.personal import personalise
+from bayesfed.personalization import personalise
 from bayesfed.posterior.gaussian import is_positive
 from bayesfed.settings import Settings, parse
-from tests.personal.cases import HERE, SMALL, footing, saved
+from tests.personal.cases import HERE, SMALL, context, saved
 
 NAMES = Settings.model_fields["personalize"].annotation.__args__
 WAVE, LINEAR = {"data.source": f"{HERE}:wave"}, {"model.kind": "linear"}
@@ -38,7 +38,7 @@ def test_each_personaliser(kind, tmp_path):
     keys = SMALL | KINDS[kind] | {"data.sites": 2, "personalize": "vaneb-ft"}
     summary = bayesfed.run(keys, tmp_path).summary
     assert math.isfinite(summary["personal"]["nll"] + summary["alone"]["nll"])
-    ground = footing(tmp_path, min(summary["sites"]), keys)
+    ground = context(tmp_path, min(summary["sites"]), keys)
     shared = ground.shared.weights.gaussian
     for name in NAMES:
         if ground.point and name in ("prior", "hierarchical"):

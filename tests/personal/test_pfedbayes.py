@@ -9,7 +9,7 @@ from bayesfed.client import pfedbayes
 from bayesfed.client.state import State
 from bayesfed.seeds import generator
 from bayesfed.wire.jobs import Job
-from tests.personal.cases import SMALL, footing, saved
+from tests.personal.cases import SMALL, context, saved
 from tests.support import assert_same_posterior
 
 KEYS = SMALL | {"method": "pfedbayes", "personalize": "none"}
@@ -21,7 +21,7 @@ def coordinates(gaussian):
 
 def test_the_steps_are_those_of_autograd_on_the_published_objective(tmp_path):
     run = bayesfed.run(KEYS | {"lr": 0.02}, tmp_path)
-    ground, own = footing(run, "site-000", KEYS), saved(run, "site-000")[0]
+    ground, own = context(run, "site-000", KEYS), saved(run, "site-000")[0]
     rows, network, shared = ground.train, ground.network, ground.shared.weights
     job = Job(kind="pfedbayes", round=3, seed=5, epochs=2, batch_size=16, lr=0.01, ess=50, zeta=3)
     fit, personal = pfedbayes.solve(ground.trainer, rows, job, shared, own)
@@ -51,7 +51,7 @@ def test_the_server_mixes_in_mean_and_rho(tmp_path):
     keys = KEYS | {"rounds": 1, "lr": 0.05}
     runs = [bayesfed.run(keys | {"pfedbayes.beta": b}, tmp_path / str(b)) for b in (1, 0.25)]
     whole, part = (coordinates(saved(run, "site-000", "global")[0].gaussian) for run in runs)
-    first = footing(runs[0], "site-000", keys).first.gaussian.mean
+    first = context(runs[0], "site-000", keys).first.gaussian.mean
     start = torch.stack([first, torch.full_like(first, -2.5)])
     assert (whole - start).abs().mean(1).min() > 0.01
     torch.testing.assert_close(part, 0.75 * start + 0.25 * whole, atol=1e-5, rtol=0)

@@ -8,13 +8,13 @@ import torch
 from flwr.app import RecordDict
 
 import bayesfed
-from bayesfed.client.personal.head import head_positions, own_head
+from bayesfed.personalization.head import head_positions, own_head
 from bayesfed.posterior.vaneb import vaneb
 from bayesfed.server import pooling
 from bayesfed.wire.checks import document
 from bayesfed.wire.plan import Survey
 from bayesfed.wire.records import MalformedError, decode, encode
-from tests.personal.cases import footing, saved
+from tests.personal.cases import context, saved
 from tests.support import QUICK
 
 
@@ -65,7 +65,7 @@ def test_vaneb_shrinks_real_heads_of_sites_that_are_alike(tmp_path):
     run = bayesfed.run(keys | {"personalize": "vaneb-head", "eval-every": 0}, tmp_path)
     raw, shrunk = [], []
     for site in run.summary["sites"]:
-        ground = footing(run, site, keys)
+        ground = context(run, site, keys)
         raw.append(own_head(ground).mean)
         shrunk.append(saved(run, site)[0].gaussian.mean[head_positions(ground.network)])
     before, after = (torch.stack(heads).var(0).mean() for heads in (raw, shrunk))

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from bayesfed.tasks import models
-from bayesfed.tasks.public import digits
+from bayesfed.data.public import digits
+from bayesfed.models import builtin
 
 
 class Awkward(nn.Module):
@@ -30,11 +30,11 @@ def awkward(input_shape, outputs):
 
 
 def mlp(input_shape, outputs):
-    return models.build("mlp", input_shape, outputs, "16", "relu")
+    return builtin.build("mlp", input_shape, outputs, "16", "relu")
 
 
 def resnet20(input_shape, outputs):
-    return models.build("resnet20", input_shape, outputs, "16", "relu")
+    return builtin.build("resnet20", input_shape, outputs, "16", "relu")
 
 
 def head(input_shape, outputs):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import bayesfed
-from bayesfed.tasks.public import digits
+from bayesfed.data.public import digits
 from tests.support import (
     BAYESFED,
     QUICK,

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import bayesfed
+from bayesfed.data.public import digits
 from bayesfed.strategies.registry import METHODS
-from bayesfed.tasks.public import digits
 from tests.support import QUICK, assert_same_posterior, posterior, regression_sites
 
 VARIANTS = {name: {"method": name} for name in METHODS} | {

@@ -5,15 +5,15 @@ import torch
 from flwr.app import RecordDict
 
 import bayesfed
+from bayesfed.aggregation.state import Member, ServerState, Task
 from bayesfed.errors import UserError
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.settings import parse
-from bayesfed.settings.tuning import derive
+from bayesfed.storage.store import TensorStore
 from bayesfed.strategies import BayesADMM
-from bayesfed.strategies.base import GLOBAL
-from bayesfed.strategies.ledger import Ledger, Member, Task
-from bayesfed.strategies.shelf import Shelf
+from bayesfed.strategies.method import GLOBAL
+from bayesfed.training.recipes import derive
 from bayesfed.wire.checks import document
 from bayesfed.wire.jobs import Outcome
 from bayesfed.wire.records import encode
@@ -24,12 +24,12 @@ LAYOUT = Layout({"weight": (4,)})
 
 
 def opened(keys, folder, linear=False, classifies=True):
-    method, shelf = BayesADMM(), Shelf(folder, 2**20)
+    method, store = BayesADMM(), TensorStore(folder, 2**20)
     settings = parse(keys)
     tuning = derive(settings, ROWS.values(), LAYOUT.size, linear, classifies)
-    shelf[GLOBAL] = Weights(Gaussian.point(torch.zeros(4))).packed()
-    ledger = Ledger(segments=[9], sites={site: Member(rows=n) for site, n in ROWS.items()})
-    method.open(settings, tuning, Task(LAYOUT), ledger, shelf)
+    store[GLOBAL] = Weights(Gaussian.point(torch.zeros(4))).packed()
+    ledger = ServerState(segments=[9], sites={site: Member(rows=n) for site, n in ROWS.items()})
+    method.open(settings, tuning, Task(LAYOUT), ledger, store)
     return method
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bayesfed
-from bayesfed.tasks.public import digits
+from bayesfed.data.public import digits
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").iterdir())
 

@@ -1,6 +1,6 @@
 import pytest
 
-from bayesfed.evaluation import report
+from bayesfed import report
 
 
 @pytest.fixture(autouse=True)

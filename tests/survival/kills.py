@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 import bayesfed
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.inference.saved import read_metrics
 from tests.support import QUICK, arguments, assert_same_posterior, free_address
 from tests.survival.processes import Commands
 from tests.survival.rig import site_names

@@ -8,14 +8,14 @@ from functools import partial
 from flwr.app import ConfigRecord, Error
 
 import bayesfed
-from bayesfed.client.connection import serve_site
+from bayesfed.client.runtime import SiteRuntime
 from bayesfed.client.site import Site, handler
-from bayesfed.client.workbench import Workbench
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.engines.grpc import listening
+from bayesfed.inference.saved import read_metrics
 from bayesfed.names import folder_name
-from bayesfed.server.grpc_grid import GrpcGrid
-from bayesfed.server.launcher import listening
-from bayesfed.server.loop import conduct
+from bayesfed.server.loop import run_server
+from bayesfed.transport.grpc.client import serve_site
+from bayesfed.transport.grpc.server import GrpcGrid
 from bayesfed.wire import flower
 from bayesfed.wire.plan import TRAIN
 from bayesfed.wire.records import decode, encode
@@ -44,7 +44,7 @@ class Deployment:
 
     def __init__(self, folder, own=None):
         self.folder, self.out, self.address = folder, folder / "server", free_address()
-        self.bench, self.sites = Workbench(own or {}), {}
+        self.runtime, self.sites = SiteRuntime(own or {}), {}
         self._grid = None
 
     def state(self, name):
@@ -52,9 +52,9 @@ class Deployment:
 
     def site(self, name, fault=None, own=None):
         """`fault(message, honest)` answers in the site's place. Returns the site's future."""
-        bench = self.bench if own is None else Workbench(own)
-        bench.lock = self.bench.lock  # Threads share torch's random state.
-        honest = handler(Site(name, bench, self.state(name)))
+        runtime = self.runtime if own is None else SiteRuntime(own)
+        runtime.lock = self.runtime.lock  # Threads share torch's random state.
+        honest = handler(Site(name, runtime, self.state(name)))
         answer = partial(fault, honest=honest) if fault else honest
         outcome = self.sites[name] = Future()
 
@@ -69,12 +69,12 @@ class Deployment:
         return outcome
 
     def serve(self, keys, resume=False, watch=lambda line: None):
-        def engine(venue):
-            self._grid = listening(venue, self.address, False)
+        def engine(context):
+            self._grid = listening(context, self.address, False)
             return self._grid
 
         tell = lambda line, rounds: watch(line)  # noqa: E731
-        conduct(keys, self.out, engine, resume=resume, simulation=False, watch=tell)
+        run_server(keys, self.out, engine, resume=resume, simulation=False, watch=tell)
         summary = json.loads((self.out / "summary.json").read_text())
         return bayesfed.Run(self.out, summary, read_metrics(self.out))
 

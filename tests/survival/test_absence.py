@@ -11,10 +11,10 @@ from flwr.app import Error
 import bayesfed
 from bayesfed.client import rounds
 from bayesfed.errors import RunError
-from bayesfed.server import courier
+from bayesfed.server import dispatcher
 from bayesfed.server.checkpoint import Checkpoint
-from bayesfed.server.local_grid import LocalGrid
-from bayesfed.server.loop import conduct
+from bayesfed.server.loop import run_server
+from bayesfed.transport.local import LocalGrid
 from bayesfed.wire import flower
 from bayesfed.wire.plan import CLOSE
 from tests.support import (
@@ -57,7 +57,7 @@ def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path
     def late(message, honest):
         reply = honest(message)
         if round_of(message) == 2:
-            monkeypatch.setattr(courier, "time", Mock(monotonic=lambda: time.monotonic() + 4000))
+            monkeypatch.setattr(dispatcher, "time", Mock(monotonic=lambda: time.monotonic() + 4000))
             assert over.wait(PATIENCE)
         return reply
 
@@ -97,7 +97,7 @@ def test_a_grid_that_delivers_every_reply_again_changes_nothing(tmp_path):
             self.earlier = [*self.earlier[-3:], *fresh]
             return [*fresh, *self.earlier]
 
-    conduct(QUICK, tmp_path / "echo", Echoing, resume=False, simulation=True)
+    run_server(QUICK, tmp_path / "echo", Echoing, resume=False, simulation=True)
     assert_same_posterior(tmp_path / "echo", bayesfed.run(QUICK, tmp_path / "plain"))
 
 

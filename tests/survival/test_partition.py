@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.inference.saved import read_metrics
 from tests.namespaces import Network, wait_until
 from tests.support import QUICK, arguments
 

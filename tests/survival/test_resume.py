@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import bayesfed
 from bayesfed.client.state import State
 from bayesfed.errors import RunError, UserError
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.inference.saved import read_metrics
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
@@ -133,8 +133,8 @@ def test_the_reader_gives_a_true_round_whatever_becomes_of_a_file(runs, data):
 
     def state():
         saved = checkpoint.latest()
-        shelf = checkpoint.shelf(0, saved)
-        return saved, {key: {n: t.clone() for n, t in shelf[key].items()} for key in saved.files}
+        store = checkpoint.store(0, saved)
+        return saved, {key: {n: t.clone() for n, t in store[key].items()} for key in saved.files}
 
     truth = state()
     files = newest_files(runs / "half")

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 import bayesfed
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.saved import read_metrics
+from bayesfed.inference.saved import read_metrics
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.settings import parse
 from bayesfed.strategies import FedIvon
 from bayesfed.wire.jobs import Outcome
 from bayesfed.wire.records import MalformedError
-from bayesfed.wire.tallies import vet
+from bayesfed.wire.tallies import validate
 from tests.flower.test_stock import federation, linear, start, unlike_sites
 from tests.support import QUICK, assert_same_posterior, posterior, regression_sites
 from tests.survival.rig import (
@@ -260,7 +260,7 @@ _COUNTS = st.sampled_from([0, 1, 2, -1, 0.5, 1e-320, 1e100, -1e100])
 def test_counts_that_pass_give_figures_that_are_possible(changes):
     tally = {"rows": 2, "correct": 1, "nll": 1, "nll-squared": 1} | changes
     try:
-        vet(Outcome(round=1, validation=tally), 10, parse({}), regression=False)
+        validate(Outcome(round=1, validation=tally), 10, parse({}), regression=False)
     except MalformedError:
         assert changes
         return
@@ -274,7 +274,7 @@ def assert_finite(out):
     checkpoint = Checkpoint(out)
     saved = checkpoint.latest()
     for key in saved.files:
-        assert all(t.isfinite().all() for t in checkpoint.shelf(0, saved)[key].values())
+        assert all(t.isfinite().all() for t in checkpoint.store(0, saved)[key].values())
 
 
 def test_a_diverging_site_tries_again_with_smaller_steps(tmp_path, caplog):

@@ -5,9 +5,9 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bayesfed.aggregation.admission import read_roster
 from bayesfed.errors import UserError
 from bayesfed.server.folder import RunFolder
-from bayesfed.server.roll import read_roster
 from bayesfed.settings import KEYS, gather, parse
 from bayesfed.settings.reading import read_config
 

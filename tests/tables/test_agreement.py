@@ -9,8 +9,7 @@ import pytest
 from pydantic import ValidationError
 from sklearn.preprocessing import StandardScaler
 
-from bayesfed.errors import UserError
-from bayesfed.tasks.tables import (
+from bayesfed.data.tables import (
     TableDescription,
     TableOptions,
     TableSchema,
@@ -20,6 +19,7 @@ from bayesfed.tasks.tables import (
     disclosure,
     read_table,
 )
+from bayesfed.errors import UserError
 
 OPTIONS = TableOptions(target="y")
 Y = ["no", "yes"] * 15

@@ -5,8 +5,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from bayesfed.data.tables import read_inputs, read_table
 from bayesfed.errors import UserError
-from bayesfed.tasks.tables import read_inputs, read_table
 from tests.tables.test_reading import OPTIONS, fit, save
 
 SHUFFLED = np.random.default_rng(0).permutation(30) * 7

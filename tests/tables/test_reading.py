@@ -9,8 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayesfed.errors import UserError
-from bayesfed.tasks.tables import (
+from bayesfed.data.tables import (
     TableOptions,
     agree,
     csv_text,
@@ -21,6 +20,7 @@ from bayesfed.tasks.tables import (
     read_table,
     site_names,
 )
+from bayesfed.errors import UserError
 
 OPTIONS = TableOptions(target="outcome", standardize=False, min_rows=1, min_category_count=1)
 HEADER = ["dose", "body mass", "ward", "outcome"]

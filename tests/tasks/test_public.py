@@ -9,8 +9,8 @@ import pytest
 from sklearn.datasets import load_digits
 
 import bayesfed
+from bayesfed.data import public
 from bayesfed.errors import UserError
-from bayesfed.tasks import public
 from tests.support import QUICK
 
 IDX = b"\0\0\x08\x02" + (2).to_bytes(4) + (3).to_bytes(4) + bytes(range(6))

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bayesfed.data.partitions import assign, matching_draw, partition
+from bayesfed.data.rows import Rows
+from bayesfed.data.sources import open_source
 from bayesfed.errors import UserError
 from bayesfed.settings import parse
-from bayesfed.tasks.partitions import assign, matching_draw, partition
-from bayesfed.tasks.rows import Rows
-from bayesfed.tasks.sources import open_source
 
 LABELS = np.arange(2000) % 10
 

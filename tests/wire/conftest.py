@@ -1,6 +1,6 @@
 import pytest
 
-from bayesfed.wire.authority import open_authority
+from bayesfed.transport.tls.authority import open_authority
 from tests.wire.rig import Rig
 
 

@@ -12,7 +12,8 @@ from collections import Counter
 import torch
 from flwr.app import ConfigRecord, Error, MetricRecord, RecordDict
 
-from bayesfed.wire import codec, flower, frames, records
+from bayesfed.transport.grpc import frames
+from bayesfed.wire import codec, flower, records
 from bayesfed.wire.v1 import federation_pb2 as pb
 from tests.wire.rig import blob
 

@@ -9,9 +9,10 @@ from concurrent.futures import Future
 import grpc
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from bayesfed.client.connection import serve_site
-from bayesfed.server.grpc_grid import GrpcGrid
-from bayesfed.wire import codec, flower, frames
+from bayesfed.transport.grpc import frames
+from bayesfed.transport.grpc.client import serve_site
+from bayesfed.transport.grpc.server import GrpcGrid
+from bayesfed.wire import codec, flower
 from bayesfed.wire.v1 import federation_pb2 as pb
 
 PATIENCE = 60  # Only a failing test waits this long.

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from bayesfed.cli.certs import app
 from bayesfed.errors import UserError
-from bayesfed.wire.tls import TlsFiles
+from bayesfed.transport.tls.files import TlsFiles
 from tests.wire.rig import answer, ask, node_of
 
 

@@ -12,7 +12,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, MetricRecord, RecordDict
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bayesfed.wire import codec, flower, frames
+from bayesfed.transport.grpc import frames
+from bayesfed.wire import codec, flower
 from bayesfed.wire.v1 import federation_pb2 as pb
 from tests.wire.fuzz import fuzz, receive
 from tests.wire.rig import blob

@@ -10,14 +10,13 @@ import grpc
 import pytest
 
 from bayesfed.errors import RunError, UserError
-from bayesfed.server import grpc_grid, grpc_link
-from bayesfed.wire import frames
+from bayesfed.transport.grpc import frames, server, session
 from bayesfed.wire.v1 import federation_pb2 as pb
 from tests.wire.rig import PATIENCE, answer, ask, data_of, echo, free_address, node_of, until
 
 SITE = """
 import sys, time
-from bayesfed.client.connection import serve_site
+from bayesfed.transport.grpc.client import serve_site
 assert "torch" not in sys.modules
 try:
     serve_site(lambda message: time.sleep(600), server=sys.argv[1], name=sys.argv[2], tls=None)
@@ -123,7 +122,7 @@ def test_a_second_process_cannot_take_the_name_of_a_busy_site(rig):
 
 
 def test_a_restarted_site_replaces_its_silent_connection(rig, monkeypatch):
-    monkeypatch.setattr(grpc_grid, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(server, "PROBE_SECONDS", 0.1)
     grid = rig.grid()
     old = rig.raw(grid.address).greet("a").welcome.node_id
     pending = ask(grid, old)
@@ -151,7 +150,7 @@ def test_a_bad_name_is_refused(rig, name):
 
 
 def test_a_peer_that_never_greets_is_dropped(rig, monkeypatch):
-    monkeypatch.setattr(grpc_link, "HELLO_SECONDS", 0.05)
+    monkeypatch.setattr(session, "HELLO_SECONDS", 0.05)
     assert list(rig.raw(rig.grid().address).call) == []
 
 

@@ -10,7 +10,8 @@ from flwr.app import Array, RecordDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesfed.wire import flower, frames, records
+from bayesfed.transport.grpc import frames
+from bayesfed.wire import flower, records
 from bayesfed.wire.v1 import federation_pb2 as pb
 from tests.wire.fuzz import decoded, receive
 from tests.wire.test_codec import array_record, pack, quick

@@ -6,9 +6,9 @@ import grpc
 import pytest
 
 from bayesfed.errors import UserError
-from bayesfed.server import grpc_grid
-from bayesfed.wire.authority import open_authority
-from bayesfed.wire.tls import TlsFiles, check_transport
+from bayesfed.transport.grpc import server
+from bayesfed.transport.tls.authority import open_authority
+from bayesfed.transport.tls.files import TlsFiles, check_transport
 from tests.wire.rig import PATIENCE, answer, ask, data_of, node_of, until
 
 
@@ -20,7 +20,7 @@ def foreign(tmp_path):
 
 @pytest.fixture
 def grid(rig, authority, monkeypatch):
-    monkeypatch.setattr(grpc_grid, "_RECHECK_SECONDS", 0.02)
+    monkeypatch.setattr(server, "_RECHECK_SECONDS", 0.02)
     return rig.grid(tls=authority.server([], 90))
 
 
@@ -94,7 +94,7 @@ def test_a_site_cannot_pose_as_the_server(rig, authority, monkeypatch):
     impostor = authority.site("localhost", 90)
     with pytest.raises(UserError, match="is not a server's certificate"):
         rig.grid(tls=impostor)
-    monkeypatch.setattr(grpc_grid, "check_purpose", lambda tls, server: None)
+    monkeypatch.setattr(server, "check_purpose", lambda tls, server: None)
     address = rig.grid("localhost:0", tls=impostor).address
     with pytest.raises(UserError, match="is not trusted"):
         rig.site(address, "a", tls=authority.site("a", 90)).result(PATIENCE)

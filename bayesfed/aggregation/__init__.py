@@ -1,0 +1,1 @@
+"""Who takes part, which replies count, and how they become a total."""

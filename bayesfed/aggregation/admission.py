@@ -1,0 +1,122 @@
+"""Who may take part: the roster, and the checks on a site that comes or comes back."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Collection, Mapping
+
+from bayesfed.aggregation.screening import implausible
+from bayesfed.aggregation.state import Member
+from bayesfed.data.schema import Description
+from bayesfed.errors import UserError
+from bayesfed.names import check_site_name
+from bayesfed.server.checkpoint import Manifest
+from bayesfed.settings import Settings
+
+_MAGNITUDES = 1e6
+"""How many times the largest of the other sites' a column's values may be."""
+_REMEDY = "; if that is true, give it a row limit in `roster`"
+
+
+def read_roster(text: str) -> dict[str, int | None]:
+    """Each site of `a=500,b`, with its row limit."""
+    roster: dict[str, int | None] = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        name, equals, limit = (part.strip() for part in entry.partition("="))
+        if equals and not (limit.isdecimal() and len(limit) < 19 and int(limit)):
+            raise UserError(f"roster: the row limit in {entry!r} is not a positive whole number")
+        if name in roster:
+            raise UserError(f"roster: {name!r} is listed twice")
+        roster[check_site_name(name)] = int(limit) if equals else None
+    return roster
+
+
+class Admission:
+    """`newcomers` have been welcomed, and join the ledger when the next round begins."""
+
+    def __init__(self, settings: Settings, saved: Manifest | None, trusted: bool) -> None:
+        self.roster, self.saved = read_roster(settings.roster), saved
+        self._screens = not trusted and bool(settings.max_influence)
+        self.newcomers: dict[str, Description] = {}
+
+    def barred(self, site: str) -> str | None:
+        """Why this name may not take part, whatever its data."""
+        if self.saved is not None and site in self.saved.withdrawn:
+            return "it has been withdrawn from this run"
+        return "it is not on the roster" if self.roster and site not in self.roster else None
+
+    def welcome(self, site: str, description: Description) -> None:
+        """Raise `UserError` with the reason if the site may not take part."""
+        if why := self.barred(site):
+            raise UserError(why)
+        if description.rows > (limit := self.roster.get(site) or description.rows):
+            raise UserError(f"it claims {description.rows:,} rows, and the roster allows {limit:,}")
+        if self.saved is None:
+            self.newcomers[site] = description
+            return
+        members = self.saved.ledger.sites
+        member = members.get(site)
+        if member and member.description == _digest(description):
+            return
+        if member and member.answered:
+            raise UserError("its data is not what it was when the site joined")
+        if description.array and description.array.input_shape != self.saved.data.input_shape:
+            raise UserError(f"its inputs are not shaped {self.saved.data.input_shape}")
+        others = [other.rows for other in members.values() if other is not member]
+        if self._doubts(site) and (why := implausible(description.rows, others)):
+            raise UserError(f"{why}{_REMEDY}")
+        if member:  # Nothing of its earlier data is in the model, so it may put a wrong file right.
+            member.rows, member.description = description.rows, _digest(description)
+        else:
+            self.newcomers[site] = description
+
+    def outliers(self) -> dict[str, str]:
+        """The sites at the opening that would own the weights or the scaling, with the reason."""
+        sizes = {site: _magnitudes(own) for site, own in self.newcomers.items()}
+        found = {}
+        for site in filter(self._doubts, sorted(sizes)):
+            others = [other for other in sizes if other != site]
+            rows = [self.newcomers[other].rows for other in others]
+            why = implausible(self.newcomers[site].rows, rows)
+            if why := why or _out_of_scale(sizes[site], [sizes[other] for other in others]):
+                found[site] = f"{why}{_REMEDY}"
+        return found
+
+    def _doubts(self, site: str) -> bool:
+        return self._screens and not self.roster.get(site)
+
+    def admit(self) -> dict[str, Member]:
+        members = {
+            site: Member(rows=description.rows, description=_digest(description))
+            for site, description in sorted(self.newcomers.items())
+        }
+        self.newcomers = {}
+        return members
+
+
+def _magnitudes(description: Description) -> dict[str, float]:
+    """The root mean square of each column of a table, or of an array's inputs and its target."""
+    if table := description.table:
+        known = ((c.name, c.moments) for c in (table.target, *table.columns) if c.moments)
+        return {name: math.sqrt(m.mean**2 + m.variance) for name, m in known}
+    assert description.array is not None
+    parts = {"inputs": description.array.inputs, "target": description.array.target}
+    return {
+        name: math.sqrt(max(m**2 + v for m, v in zip(part.mean, part.variance, strict=True)))
+        for name, part in parts.items()
+        if part
+    }
+
+
+def _out_of_scale(own: Mapping[str, float], others: Collection[Mapping[str, float]]) -> str | None:
+    for name, size in own.items():
+        if any(other.get(name) for other in others) and not any(
+            size <= _MAGNITUDES * other.get(name, 0) for other in others
+        ):
+            return f"its values of {name!r} are over {_MAGNITUDES:,.0f} times any other site's"
+    return None
+
+
+def _digest(description: Description) -> str:
+    return hashlib.sha256(description.model_dump_json(exclude_defaults=True).encode()).hexdigest()

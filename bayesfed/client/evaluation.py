@@ -1,0 +1,181 @@
+"""Judging a site's models on its held-out rows. Only counts leave this file."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bayesfed.client import review
+from bayesfed.client.runtime import SiteRuntime
+from bayesfed.data.rows import Rows
+from bayesfed.data.sources import Partitioned
+from bayesfed.evaluation import conformal, metrics
+from bayesfed.evaluation.metrics import Tally
+from bayesfed.evaluation.sampler import Normal, Predictive, Sampler
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, score
+from bayesfed.inference.saved import (
+    ALONE,
+    DETAILS,
+    GLOBAL,
+    LOCAL,
+    POSTERIOR,
+    SUMMARY,
+    read_posterior,
+)
+from bayesfed.models.network import Network
+from bayesfed.personalization import Candidate
+from bayesfed.personalization.context import QUICK_SAMPLES
+from bayesfed.personalization.projection import STEPS, blend
+from bayesfed.posterior.weights import Weights
+from bayesfed.report import try_report
+from bayesfed.seeds import generator
+from bayesfed.storage.files import write_json
+from bayesfed.wire.plan import Closing, Evaluation, Plan, Result
+from bayesfed.wire.summary import site_entry
+
+_COMMON_ROWS = 10_000
+"""Rows of the common test set that all sites score between them; each takes 100 to 2,000."""
+_SWEEP_ROWS = 4000
+"""The same for each step of the projection's sweep."""
+
+
+def appraisal(site: str, runtime: SiteRuntime, folder: Path, sites: int) -> Evaluation:
+    """Of the models in `folder`: the personal one and, where there are such, the others."""
+    files = {"shared": GLOBAL, "personal": POSTERIOR, "alone": ALONE}
+    models = {r: read_posterior(folder / f) for r, f in files.items() if (folder / f).exists()}
+    settings, network = runtime.settings, runtime.network
+    samplers = {
+        role: Sampler(network, weights, settings.samples, settings.seed)
+        for role, (weights, _, _) in models.items()
+    }
+    cards = {role: model[2] for role, model in models.items()}
+    tallies: dict[str, list[Tally]] = {role: [] for role in (*models, "differences")}
+    scale = network.schema.target_scale
+    # A personaliser may keep another model's weights, and then their draws serve both.
+    twins = {r: next(o for o in models if _same(models[o][0], models[r][0])) for r in models}
+    test = runtime.rows(site).test
+    for inputs, targets in test.blocks(most=samplers["personal"].block_rows):
+        by_row, draws = {}, {r: samplers[r].draws(inputs) for r in dict.fromkeys(twins.values())}
+        for role, card in cards.items():
+            predictive = draws[twins[role]].predictive(card.readout)
+            limit = conformal.threshold(card.calibration, settings.coverage)
+            tallies[role].append(
+                metrics.count_in_detail(predictive, targets, scale, limit, settings.coverage)
+            )
+            by_row[role] = _by_row(predictive, targets, scale)
+        tallies["differences"].append(_differences(by_row))
+    counts = {role: metrics.add(blocks) for role, blocks in tallies.items()}
+
+    common = common_rows(site, runtime, sites)
+    if "shared" in models and (folder / LOCAL).exists():
+        shared = Candidate("none", models["shared"][0], cards["shared"].readout)
+        weights, _, card = read_posterior(folder / LOCAL)
+        local = Candidate("local", weights, card.readout)
+        counts["tradeoff"] = tradeoff(runtime, shared, local, test, common, sites)
+    if common is not None:
+        # With no global model this is the run's main figure, and otherwise an aside.
+        samples = min(settings.samples, QUICK_SAMPLES) if "shared" in models else settings.samples
+        counts["common"] = score(
+            replace(samplers["personal"], samples=samples), cards["personal"].readout, common
+        )
+    readout = cards["personal"].readout
+    counts["unfamiliar"] = review.count_unfamiliar(runtime, samplers["personal"], readout, sites)
+    return Evaluation(**counts)
+
+
+def _same(first: Weights, second: Weights) -> bool:
+    one, other = first.packed(), second.packed()
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+@lru_cache(maxsize=1)
+def _common_test(source: Partitioned, network: Network) -> Rows | None:
+    """Without a test file this reads every site's share, so the sites of a process do it once."""
+    return source.common_test(network.schema)
+
+
+def common_rows(site: str, runtime: SiteRuntime, sites: int) -> Rows | None:
+    """The site's own draw from the common test set, so that together they cover much of it."""
+    source = runtime.source(runtime.settings)
+    if not isinstance(source, Partitioned) or not (common := _common_test(source, runtime.network)):
+        return None
+    size = min(2000, max(100, _COMMON_ROWS // sites))
+    return _some(common, size, generator(runtime.settings.seed, "common rows", site))
+
+
+def _some(rows: Rows, size: int, source: torch.Generator) -> Rows:
+    return rows.take(torch.randperm(len(rows), generator=source)[:size])
+
+
+def tradeoff(
+    runtime: SiteRuntime,
+    shared: Candidate,
+    local: Candidate,
+    own: Rows,
+    common: Rows | None,
+    sites: int = 1,
+) -> Tally:
+    """Rows, NLL and hits at each step of the projection, on `own` rows and on `common` ones."""
+    settings, size = runtime.settings, min(2000, max(100, _SWEEP_ROWS // sites))
+    source = generator(settings.seed, "sweep")
+    sets = {n: _some(r, size, source) for n, r in (("own", own), ("common", common)) if r}
+    tally: Tally = {}
+    for step, strength in enumerate(STEPS if sets else ()):
+        model = blend(shared, local, settings, strength)
+        sampler = Sampler(runtime.network, model.weights, CURVE_SAMPLES, settings.seed)
+        for name, rows in sets.items():
+            counts = score(sampler, model.readout, rows)
+            figures = [figure for figure in ("rows", "nll", "correct") if figure in counts]
+            tally |= {f"{name}-{figure}.{step}": counts[figure] for figure in figures}
+    return tally
+
+
+def _by_row(predictive: Predictive, targets: Tensor, scale: float) -> dict[str, Tensor]:
+    nll = predictive.nll(targets)
+    if isinstance(predictive, Normal):
+        return {"nll": nll, "squared-error": ((predictive.mean - targets) * scale).square()}
+    return {"nll": nll, "accuracy": (predictive.log_probabilities.argmax(1) == targets).double()}
+
+
+def _differences(by_row: Mapping[str, Mapping[str, Tensor]]) -> Tally:
+    """Two models on the same rows err together, so a difference is far surer than either figure."""
+    roles = [role for role in ("personal", "shared", "alone") if role in by_row]
+    tally: Tally = {}
+    for first, second in itertools.combinations(roles, 2):
+        for figure, values in by_row[first].items():
+            gap, key = values - by_row[second][figure], f"{first}-{second}.{figure}"
+            tally |= {key: float(gap.sum()), f"{key}-2": float(gap.square().sum())}
+        tally[f"{first}-{second}.rows"] = float(len(gap))
+    return tally
+
+
+def write_summary(
+    folder: Path,
+    site: str,
+    plan: Plan,
+    rows: int,
+    result: Result,
+    counts: Evaluation,
+    closing: Closing,
+) -> None:
+    """The site's own summary, in the shape of a run's with one site."""
+    entry = site_entry(rows, result, counts)
+    summary = {
+        "method": plan.settings["method"],
+        "rounds": plan.settings["rounds"],
+        "site": site,
+        "global": entry["global"],
+        "personal": entry["personal"],
+        "sites": {site: entry},
+    }
+    details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
+    review.add_findings(closing, counts, summary, details)
+    write_json(folder / DETAILS, details)
+    write_json(folder / SUMMARY, summary)
+    try_report(folder)

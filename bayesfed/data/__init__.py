@@ -1,0 +1,1 @@
+"""Readers, partitions, and the encoding that the sites agree."""

@@ -1,0 +1,150 @@
+"""Raw labelled data, as arrays or as a table, behind the one interface that a site needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bayesfed.data import tables
+from bayesfed.data.partitions import Index
+from bayesfed.data.rows import Inputs, Rows, parts, select
+from bayesfed.data.schema import (
+    MAX_CLASSES,
+    ArrayDescription,
+    Description,
+    Moments,
+    Schema,
+    channels,
+)
+from bayesfed.errors import UserError
+
+
+class Samples(Protocol):
+    """Rows before encoding. `train` marks the only rows that may shape anything shared."""
+
+    @property
+    def groups(self) -> Index | None: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    def __len__(self) -> int: ...
+
+    def describe(self, train: Index) -> Description: ...
+
+    def encode(self, schema: Schema, train: Index) -> Rows: ...
+
+
+@dataclass(frozen=True, eq=False)
+class TableSamples:
+    table: tables.Table
+    options: tables.TableOptions
+
+    @property
+    def groups(self) -> Index | None:
+        return self.table.groups
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.table.notes
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def describe(self, train: Index) -> Description:
+        return Description(rows=len(train), table=tables.describe(self.table, self.options, train))
+
+    def encode(self, schema: Schema, train: Index) -> Rows:
+        if schema.table is None:
+            raise UserError("this site has a table, and the run was not opened on tables")
+        inputs = schema.table.encode(tables.conceal(self.table, self.options, train))
+        return Rows.of(
+            torch.from_numpy(inputs), torch.tensor(schema.table.encode_target(self.table))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySamples:
+    """Floating-point `labels` are a regression's targets; any others are classes."""
+
+    fetch: Callable[[Tensor], Inputs]
+    labels: NDArray[Any]
+    groups: Index | None = None
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, inputs: NDArray[Any] | Inputs, labels: NDArray[Any]) -> Self:
+        held = torch.from_numpy(inputs) if isinstance(inputs, np.ndarray) else inputs
+        return cls(lambda positions: select(held, positions), labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def regression(self) -> bool:
+        return self.labels.dtype.kind == "f"
+
+    def strata(self) -> Index:
+        """What a skewed split skews: the class, or the tenth in which a number lies."""
+        if self.regression:
+            return np.searchsorted(np.quantile(self.labels, np.arange(1, 10) / 10), self.labels)
+        return np.unique(self.labels, return_inverse=True)[1]
+
+    def take(self, rows: Index) -> Self:
+        index = torch.from_numpy(rows)
+        return replace(self, fetch=lambda at: self.fetch(index[at]), labels=self.labels[rows])
+
+    def describe(self, train: Index) -> Description:
+        chosen = self.take(train)
+        first = chosen.fetch(torch.arange(1))
+        scalable = isinstance(first, Tensor) and (
+            first.is_floating_point() or first.dtype == torch.uint8
+        )
+        shape = tuple(parts(first)[0].shape[1:])
+        labels: dict[str, int] = {}
+        target = None
+        if self.regression:
+            target = Moments(mean=[chosen.labels.mean()], variance=[chosen.labels.var()])
+        else:
+            labels = {str(label): 0 for label in np.unique(self.labels)}
+            if len(labels) > MAX_CLASSES:
+                raise UserError(f"the data has over {MAX_CLASSES:,} classes: set data.task")
+            found, counts = np.unique(chosen.labels, return_counts=True)
+            labels |= {str(label): int(n) for label, n in zip(found, counts, strict=True)}
+        inputs = chosen._moments(channels(shape)) if scalable else None
+        array = ArrayDescription(input_shape=shape, inputs=inputs, labels=labels, target=target)
+        return Description(rows=len(train), array=array)
+
+    def _moments(self, width: int) -> Moments:
+        """In NumPy, whose sums do not depend on the thread count."""
+        origin, sums, count = None, np.zeros((2, width)), 0
+        for block, _ in Rows(self.fetch, torch.zeros(len(self))).blocks(most=1024):
+            values = parts(block)[0].double().numpy().reshape(len(parts(block)[0]), width, -1)
+            if origin is None:  # sums about a typical value survive a large offset
+                origin = values.mean(axis=(0, 2), keepdims=True)
+            values = values - origin
+            sums += values.sum(axis=(0, 2)), np.square(values).sum(axis=(0, 2))
+            count += values.size // width
+        if origin is None or not np.isfinite(sums).all():
+            raise UserError("the inputs hold a NaN or an infinity")
+        shift, square = sums / count
+        variance = np.maximum(square - shift**2, 0)
+        return Moments(mean=(origin.ravel() + shift).tolist(), variance=variance.tolist())
+
+    def encode(self, schema: Schema, train: Index) -> Rows:
+        targets: NDArray[Any]
+        if schema.task == "regression":
+            targets = (self.labels.astype(np.float64) - schema.target_mean) / schema.target_scale
+        else:
+            index = {label: i for i, label in enumerate(schema.classes)}
+            found, codes = np.unique(self.labels, return_inverse=True)
+            if unknown := [str(label) for label in found if str(label) not in index]:
+                raise UserError(f"the class {unknown[0]!r} was at no site when the run opened")
+            targets = np.array([index[str(label)] for label in found], dtype=np.int64)[codes]
+        return Rows(lambda at: schema.standardised(self.fetch(at)), torch.from_numpy(targets))

@@ -1,0 +1,223 @@
+"""Where each site's rows come from, under each `data.source`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bayesfed.data import hub, public, tables
+from bayesfed.data.datasets import TrainAndTest, train_and_test
+from bayesfed.data.partitions import assign, matching_draw, numbered_sites, partition
+from bayesfed.data.rows import Rows
+from bayesfed.data.samples import ArraySamples, Samples, TableSamples
+from bayesfed.data.schema import Description, Schema, table_options
+from bayesfed.data.shifts import shifted
+from bayesfed.errors import BayesfedError, UserError
+from bayesfed.seeds import derive, generator, seeded
+from bayesfed.settings import Settings
+from bayesfed.settings.code import resolve
+
+
+@dataclass(frozen=True, eq=False)
+class SiteRows:
+    """A site's encoded rows: to fit, to choose among fits, to calibrate, and to be judged on."""
+
+    train: Rows
+    select: Rows
+    calibrate: Rows
+    test: Rows
+
+
+class Source(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def site_names(self) -> list[str]:
+        """Every site, for a simulation."""
+
+    @abstractmethod
+    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+        """The site's rows, and its test rows if they come separately."""
+
+    def common_test(self, schema: Schema) -> Rows | None:
+        """Test rows that every party can have, in a seeded random order."""
+        return None
+
+    def describe(self, site: str) -> Description:
+        with seeded(derive(self.settings.seed, "describe", site)):  # a Dataset may augment
+            own, test = self.samples(site)
+            uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
+            return own.describe(uses.train)
+
+    def rows(self, site: str, schema: Schema) -> SiteRows:
+        own, test = self.samples(site)
+        uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
+        encoded = own.encode(schema, uses.train)
+        train, select, calibrate, held_out = (
+            encoded.take(torch.from_numpy(part))
+            for part in (uses.train, uses.select, uses.calibrate, uses.test)
+        )
+        if test is not None:
+            held_out = test.encode(schema, uses.test)
+        return SiteRows(train, select, calibrate, held_out)
+
+
+class Partitioned(Source):
+    """One data set, shared among the sites by `data.split`."""
+
+    def __init__(self, settings: Settings, train: ArraySamples, test: ArraySamples | None) -> None:
+        super().__init__(settings)
+        self._train, self._test = train, test
+        self._shares = dict(sorted(partition(settings, train.strata()).items()))
+        self._positions = {site: position for position, site in enumerate(self._shares)}
+        self._classes = np.unique(train.labels if test is None else [*train.labels, *test.labels])
+
+    def site_names(self) -> list[str]:
+        return list(self._shares)
+
+    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+        site = self._share_of(site)
+        own, test = self._train.take(self._shares[site]), self._test
+        if test is not None:
+            size = min(len(test), max(200, min(1000, 20_000 // len(self._shares))))
+            seed = derive(self.settings.seed, "test draw", site)
+            if own.regression:
+                test = test.take(np.random.default_rng(seed).permutation(len(test))[:size])
+            else:
+                test = test.take(matching_draw(test.labels, own.labels, size, seed))
+            test = shifted(test, self.settings, self._positions[site], self._classes)
+        return shifted(own, self.settings, self._positions[site], self._classes), test
+
+    def _share_of(self, site: str) -> str:
+        """A name that the split lacks takes the share of the number that it ends in."""
+        if site in self._shares:
+            return site
+        names = self.site_names()
+        number = re.search(r"[0-9]{1,9}$", site)
+        if number is None or int(number[0]) >= len(names):
+            raise UserError(
+                f"the split has no share for a site called {site!r}; its sites are"
+                f" {names[0]!r} to {names[-1]!r}"
+            )
+        return names[int(number[0])]
+
+    def common_test(self, schema: Schema) -> Rows | None:
+        if self._test is not None and self.settings.data_shift == "none":
+            rows = self._test.encode(schema, np.zeros(0, np.int64))
+        else:
+            rows = Rows.join([self.rows(site, schema).test for site in self._shares])
+        order = torch.randperm(len(rows), generator=generator(self.settings.seed, "test order"))
+        return rows.take(order) if len(rows) else None
+
+
+class PerSite(Source):
+    """A factory that makes each site's data."""
+
+    def __init__(self, settings: Settings, names: list[str], make: Callable[[str], Any]) -> None:
+        super().__init__(settings)
+        self._names, self._make = names, make
+        self._made: dict[str, TrainAndTest] = {}
+
+    def site_names(self) -> list[str]:
+        return self._names
+
+    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+        if site not in self._made:
+            with _calling(self.settings, site):
+                self._made[site] = train_and_test(self._make(site), self.settings)
+        return self._made[site]
+
+
+class Tables(Source):
+    """A folder with a file a site, a file with a site column, or one site's own file."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if not settings.data_path:
+            raise UserError("data.source=table needs data.path")
+        self._path, self._options = Path(settings.data_path), table_options(settings)
+        if not self._path.exists():
+            raise UserError(f"data.path: {self._path} does not exist")
+
+    @cached_property
+    def _sites(self) -> dict[str, tables.Table]:
+        return tables.read_sites(self._path, self._options)
+
+    @cached_property
+    def _own(self) -> tables.Table:
+        return tables.read_table(self._path, self._options)
+
+    def site_names(self) -> list[str]:
+        if self.settings.data_sites not in (None, len(self._sites)):
+            raise UserError(
+                f"data.sites={self.settings.data_sites}, but {self._path} has {len(self._sites)}"
+            )
+        return list(self._sites)
+
+    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+        if not self._path.is_dir() and not self._options.site_column:
+            return TableSamples(self._own, self._options), None
+        if site not in self._sites:
+            raise UserError(f"{self._path} has no site {site!r}; it has {list(self._sites)[:10]}")
+        return TableSamples(self._sites[site], self._options), None
+
+
+def open_source(settings: Settings) -> Source:
+    """Load what `data.source` names."""
+    name = settings.data_source
+    if name == "table":
+        return Tables(settings)
+    if name == "digits":
+        if settings.data_path:
+            raise UserError("data.path is set, but data.source is digits; a table needs `table`")
+        return Partitioned(settings, ArraySamples.of(*public.digits()), None)
+    if name == "fashion-mnist":
+        train, test = public.fashion_mnist(settings.data_path)
+        return Partitioned(settings, ArraySamples.of(*train), ArraySamples.of(*test))
+    if name.startswith("hf:"):
+        train, held_out = hub.load(settings)
+        return Partitioned(
+            settings, *train_and_test((train, held_out) if held_out else train, settings)
+        )
+    return _from_factory(settings, resolve("data.source", name))
+
+
+def _from_factory(settings: Settings, factory: Callable[..., Any]) -> Source:
+    """A factory is given `site` and `path` if it has parameters of those names."""
+    parameters = inspect.signature(factory).parameters
+    given = {"path": settings.data_path} if "path" in parameters and settings.data_path else {}
+    if "site" in parameters:
+        return PerSite(settings, numbered_sites(settings), lambda site: factory(site=site, **given))
+    with _calling(settings, ""):
+        made = factory(**given)
+        if not isinstance(made, Mapping):
+            return Partitioned(settings, *train_and_test(made, settings))
+    if set(made) == {"train", "test"}:
+        return Partitioned(settings, *train_and_test((made["train"], made["test"]), settings))
+    by_name = {str(site): data for site, data in made.items()}
+    return PerSite(settings, sorted(by_name), by_name.__getitem__)
+
+
+@contextmanager
+def _calling(settings: Settings, site: str) -> Iterator[None]:
+    """Run the user's data code under a fixed seed, and name it if it fails."""
+    try:
+        with seeded(derive(settings.seed, "data", site)):
+            yield
+    except BayesfedError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"data.source={settings.data_source} failed: {type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,243 @@
+"""One column's cells, each read as a number, a word or a gap."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from bayesfed.data.tables.options import MAX_MAGNITUDE
+from bayesfed.data.tables.text import (
+    PLAIN_NUMBER,
+    fold,
+    label_key,
+    number_label,
+    plain_number,
+    quoted,
+    tidy,
+)
+from bayesfed.errors import UserError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+GAPS = frozenset({"", "?", "na", "n/a", "n.a", "nan", "null", "<na>", "\\n", "#n/a", "#null!"})
+# Among words these may be real answers, as in +/- or none/mild/severe.
+GAPS_AMONG_NUMBERS = frozenset({"-", "--", ".", "none"})
+_FORMULA_ERRORS = frozenset({"#div/0!", "#value!", "#ref!", "#name?", "#num!"})
+_INFINITIES = frozenset({"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity", "∞", "-∞"})
+
+AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_PLAIN = {".": PLAIN_NUMBER, ",": PLAIN_NUMBER.replace(r"\.", ",")}
+_GROUPED = {
+    # The second form is India's: 12,34,567.
+    ".": r"[+-]?[1-9](?:[0-9]{0,2}(?:[, '][0-9]{3})+|[0-9]?(?:,[0-9]{2})+,[0-9]{3})(?:\.[0-9]*)?",
+    ",": r"[+-]?[1-9][0-9]{0,2}(?:[. '][0-9]{3})+(?:,[0-9]*)?",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where rows came from, so that a message can point at a cell."""
+
+    file: str
+    lines: Ints
+
+    def cell(self, row: int | np.integer, column: str) -> str:
+        return f"{self.file}, row {self.lines[row]}, column {quoted(column)}"
+
+    def take(self, rows: Ints) -> "Origin":
+        return Origin(self.file, self.lines[rows])
+
+
+@dataclass(frozen=True)
+class Column:
+    """`numbers` is NaN where a cell is no number; `codes` indexes `words`, or is -1."""
+
+    name: str
+    numbers: Floats
+    codes: NDArray[np.int32]
+    words: tuple[str, ...] = ()
+
+    @property
+    def present(self) -> Mask:
+        present: Mask = ~np.isnan(self.numbers) | (self.codes >= 0)
+        return present
+
+    def take(self, rows: Ints) -> "Column":
+        return replace(self, numbers=self.numbers[rows], codes=self.codes[rows])
+
+    def labels(self) -> tuple[Ints, list[str]]:
+        """Read the cells as categories: each row's index (-1 for a gap) into the labels in use.
+
+        Spellings of one label share an index, and the commonest spelling stands for them.
+        """
+        codes = np.full(len(self.codes), -1, dtype=np.int64)
+        is_number, is_word = ~np.isnan(self.numbers), self.codes >= 0
+        values, codes[is_number] = np.unique(self.numbers[is_number], return_inverse=True)
+        labels = [number_label(value) for value in values]
+        used, inverse, counts = np.unique(
+            self.codes[is_word], return_inverse=True, return_counts=True
+        )
+        words = [self.words[code] for code in used]
+        index: dict[str, int] = {}
+        merged = np.empty(len(words), dtype=np.int64)
+        for i in sorted(range(len(words)), key=lambda i: (-counts[i], words[i])):
+            merged[i] = index.setdefault(label_key(words[i]), len(labels))
+            if merged[i] == len(labels):
+                labels.append(words[i])
+        codes[is_word] = merged[inverse]
+        return codes, labels
+
+    def stray_words(self) -> Mask:
+        """The cells that stop this from being a column of numbers."""
+        stray = [label_key(word) not in GAPS_AMONG_NUMBERS for word in self.words]
+        return np.array([*stray, False])[self.codes]
+
+    def require_numbers(self, origin: Origin, otherwise: str = "") -> Floats:
+        stray = np.flatnonzero(self.stray_words())
+        if len(stray):
+            word = self.words[self.codes[stray[0]]]
+            raise UserError(
+                f"{origin.cell(stray[0], self.name)}: {quoted(word)} is not a number. Correct it, "
+                f"or declare it with data.missing={quoted(f'{self.name}={word}')}{otherwise}."
+            )
+        return self.numbers
+
+
+def concatenate(parts: Sequence[Column]) -> Column:
+    index: dict[str, int] = {}
+    codes = []
+    for part in parts:
+        renumber = [index.setdefault(word, len(index)) for word in part.words]
+        codes.append(np.array([*renumber, -1], dtype=np.int32)[part.codes])
+    numbers = np.concatenate([part.numbers for part in parts])
+    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index))
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """The cells as they were written, with empty text for a null."""
+    try:
+        text = cells.cast(pa.string())
+    except pa.ArrowException:
+        text = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], "str")
+    return text.fill_null("")
+
+
+def decimal_votes(cells: pa.Array) -> dict[str, int]:
+    """For each decimal mark, count the cells that are numbers under that mark alone."""
+    if _is_numeric(cells):
+        return {".": 0, ",": 0}
+    text = pc.utf8_trim_whitespace(as_text(cells))
+    point, comma = (_matches(text, f"{_PLAIN[mark]}|{_GROUPED[mark]}") for mark in ".,")
+    return {".": int((point & ~comma).sum()), ",": int((comma & ~point).sum())}
+
+
+def parse(
+    name: str,
+    cells: pa.Array,
+    origin: Origin,
+    decimal: str,
+    marks: Collection[str],
+    notes: list[str],
+) -> Column:
+    """Read cells, given the column's own missing-value `marks`.
+
+    `decimal` is "." or ",", or "" where the file does not show which, or ".?" where a point is
+    safe to assume but a comma before three digits could still be either.
+    """
+    codes = np.full(len(cells), -1, dtype=np.int32)
+    words: dict[str, int] = {}
+    if _is_numeric(cells):
+        numbers = _floats(cells)
+    else:
+        text = pc.utf8_trim_whitespace(as_text(cells))
+        mark = "," if decimal == "," else "."
+        plain = _matches(text, _PLAIN[mark])
+        if not decimal:
+            plain &= ~_matches(text, AMBIGUOUS)
+        digits = text.filter(plain)
+        numbers = np.full(len(cells), np.nan)
+        numbers[plain] = _floats(pc.replace_substring(digits, ",", ".") if mark == "," else digits)
+
+        # Whatever is not a plain number is read once for each distinct spelling.
+        rest = np.flatnonzero(~plain)
+        distinct = text.take(rest).dictionary_encode()
+        indices = distinct.indices.to_numpy()
+        spellings = distinct.dictionary.to_pylist()
+        values = np.full(len(spellings), np.nan)
+        word_codes = np.full(len(spellings), -1, dtype=np.int32)
+        for i, spelling in enumerate(spellings):
+            key = label_key(spelling)
+            if key in GAPS or key in marks:
+                continue
+            if key in _FORMULA_ERRORS:
+                note = f"{origin.file}, column {quoted(name)}: {spelling} is read as missing."
+                notes.extend([] if note in notes else [note])
+                continue
+            try:
+                number = _number(fold(spelling), decimal)
+            except ValueError as cause:
+                where = origin.cell(rest[np.argmax(indices == i)], name)
+                raise UserError(f"{where}: {quoted(spelling)} {cause}") from None
+            if number is None:
+                word_codes[i] = words.setdefault(tidy(spelling), len(words))
+            else:
+                values[i] = number
+        numbers[rest], codes[rest] = values[indices], word_codes[indices]
+
+    marked = [np.inf if "inf" in marks else np.nan, -np.inf if "-inf" in marks else np.nan]
+    marked += [number for number in map(plain_number, marks) if number is not None]
+    numbers[np.isin(numbers, marked)] = np.nan
+    huge = np.flatnonzero(np.abs(numbers) > MAX_MAGNITUDE)
+    if len(huge):
+        value = number_label(numbers[huge[0]])
+        raise UserError(
+            f"{origin.cell(huge[0], name)}: {value} is too large to compute with. Correct it, "
+            f"or declare it with data.missing={quoted(f'{name}={value}')}."
+        )
+    return Column(name, numbers, codes, tuple(words))
+
+
+def _number(text: str, decimal: str) -> float | None:
+    if text in _INFINITIES:
+        return -np.inf if text.startswith("-") else np.inf
+    # Exports write '12 or ="12" to keep a spreadsheet from reformatting a cell.
+    if guarded := re.fullmatch('\'([^\']+)|="([^"]+)"', text):
+        return _number(guarded[1] or guarded[2], decimal)
+    # Accounts write negatives as (1.5) or 1.5-. A bare (2) or 2- may be a note or a grade.
+    if negative := re.fullmatch(r"\((\d[\d ']*[.,][\d.,]+)\)|(\d[\d ']*[.,][\d.,]+)-", text):
+        return _number(f"-{negative[1] or negative[2]}", decimal)
+    if decimal in ("", ".?") and re.fullmatch(AMBIGUOUS, text) and ("," in text or not decimal):
+        raise ValueError(
+            "could have a decimal mark or a thousands mark. "
+            "Set data.decimal=point or data.decimal=comma."
+        )
+    for mark in decimal if decimal in (".", ",") else ".,":
+        if re.fullmatch(_PLAIN[mark], text):
+            return float(text.replace(",", "."))
+        if re.fullmatch(_GROUPED[mark], text):
+            return float(re.sub(f"[^-0-9{mark}]", "", text).replace(",", "."))
+    if decimal == "," and plain_number(text) is not None:
+        raise ValueError(
+            "has a decimal point, but this column is read with decimal commas. "
+            "Correct it, or set data.decimal."
+        )
+    return None
+
+
+def _is_numeric(cells: pa.Array) -> bool:
+    return bool(pa.types.is_integer(cells.type) or pa.types.is_float64(cells.type))
+
+
+def _floats(cells: pa.Array) -> Floats:
+    return np.array(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def _matches(text: pa.Array, pattern: str) -> Mask:
+    found = pc.match_substring_regex(text, f"^(?:{pattern})$")
+    return np.array(found.to_numpy(zero_copy_only=False), dtype=bool)

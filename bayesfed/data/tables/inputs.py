@@ -1,0 +1,84 @@
+"""Files to predict from, read in batches so that their size does not matter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bayesfed.data.tables.column import Floats, as_text
+from bayesfed.data.tables.options import TableOptions
+from bayesfed.data.tables.schema import TableSchema
+from bayesfed.data.tables.sheet import Chunk, Sheet, open_sheet
+from bayesfed.data.tables.text import name_key, quoted
+from bayesfed.errors import UserError
+
+_ENCODED_CELLS = 4_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class InputBatch:
+    """Encoded rows in the file's order. `notes` has the warnings not given with earlier batches."""
+
+    features: Floats
+    ids: list[str] | None
+    notes: list[str]
+
+
+def read_inputs(
+    path: str | Path,
+    schema: TableSchema,
+    options: TableOptions | None = None,
+    batch_rows: int = 8192,
+) -> Iterator[InputBatch]:
+    """Encode a file for a trained model. Of `options`, only the file's conventions are used."""
+    expected = [*schema.inputs, schema.target, *filter(None, [schema.id_column])]
+    with open_sheet(Path(path), options or TableOptions(), expected, schema.layouts) as sheet:
+        for name in schema.inputs:
+            sheet.find(name, "an input of the model")
+        id_at = None
+        if name_key(schema.id_column) in sheet.positions:
+            id_at = sheet.find(schema.id_column, "data.id-column")
+        elif schema.id_column:
+            sheet.notes.append(f"{path} has no column {quoted(schema.id_column)} (data.id-column).")
+        said = 0
+        for chunk in _batches(sheet, min(batch_rows, _ENCODED_CELLS // len(schema.features))):
+            features = schema.encode_chunk(sheet, chunk)
+            ids = None if id_at is None else as_text(chunk.cells[id_at]).to_pylist()
+            yield InputBatch(features, ids, sheet.notes[said:])
+            said = len(sheet.notes)
+
+
+def read_numbers(
+    path: str | Path, width: int, batch_rows: int = 8192, options: TableOptions | None = None
+) -> Iterator[Floats]:
+    """Read `width` columns of numbers by position, with or without a header."""
+    with open_sheet(Path(path), options or TableOptions(), [], by_position=True) as sheet:
+        positions = [at for at, name in enumerate(sheet.names) if name]
+        if len(positions) != width:
+            raise UserError(f"{path} has {len(positions)} columns, but the model takes {width}.")
+        for chunk in _batches(sheet, batch_rows):
+            columns = [sheet.column(chunk, at) for at in positions]
+            numbers = np.column_stack([column.numbers for column in columns])
+            if np.isnan(numbers).any():
+                row, at = np.argwhere(np.isnan(numbers))[0]
+                cell = as_text(chunk.cells[positions[at]])[int(row)].as_py()
+                raise UserError(
+                    f"{chunk.origin.cell(row, columns[at].name)}: {quoted(cell)} is not a number, "
+                    "and this model has no way to fill a gap."
+                )
+            yield numbers
+
+
+def _batches(sheet: Sheet, rows: int) -> Iterator[Chunk]:
+    """Cut chunks to at most `rows`, a chunk behind the reader so that its last notes are in."""
+    chunk = next(sheet.chunks, None)
+    if chunk is None:
+        raise UserError(f"{sheet.file} has a header but no rows.")
+    while chunk is not None:
+        following = next(sheet.chunks, None)
+        size = len(chunk.origin.lines)
+        for start in range(0, size, rows):
+            origin = chunk.origin.take(np.arange(start, min(start + rows, size)))
+            yield Chunk(origin, [cells.slice(start, rows) for cells in chunk.cells])
+        chunk = following

@@ -1,0 +1,151 @@
+"""The user's `data.*` keys for tables, and the limits on a table's size."""
+
+import csv
+import io
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bayesfed.data.tables.text import label_key, listed, name_key, plain_number, quoted
+from bayesfed.errors import UserError
+
+MAX_ROWS = 10_000_000
+MAX_COLUMNS = 5_000
+MAX_CELLS = 200_000_000
+MAX_CATEGORIES = 1_000
+MAX_FEATURES = 20_000
+MAX_ENCODED_CELLS = 1_000_000_000
+MAX_SITES = 10_000
+MAX_TEXT = 500
+MAX_MAGNITUDE = 1e100
+
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
+DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """Each field is a `data.*` key. Empty text is unset, and lists are comma-separated."""
+
+    target: str = ""
+    task: str = "auto"
+    site_column: str = ""
+    drop: str = ""
+    columns: str = ""
+    categorical: str = ""
+    missing: str = ""
+    positive: str = ""
+    group: str = ""
+    id_column: str = ""
+    standardize: bool = True
+    delimiter: str = "auto"
+    decimal: str = "auto"
+    encoding: str = "auto"
+    sheet: str = "auto"
+    min_rows: int = 10
+    min_category_count: int = 5
+
+    def __post_init__(self) -> None:
+        if self.task not in ("auto", "classification", "regression"):
+            raise UserError(
+                f"data.task is {quoted(self.task)}; use auto, classification or regression."
+            )
+        if self.positive and self.task == "regression":
+            raise UserError("data.positive makes two classes, but data.task is regression.")
+        if self.decimal not in ("", "auto", *DECIMALS):
+            raise UserError(f"data.decimal is {quoted(self.decimal)}; use auto, point or comma.")
+        if self.delimiter not in ("", "auto", *DELIMITERS) and (
+            len(self.delimiter) != 1 or self.delimiter in '"\r\n'
+        ):
+            raise UserError(
+                f"data.delimiter is {quoted(self.delimiter)}; use auto, comma, semicolon, tab, "
+                "pipe, space or one character."
+            )
+        if self.encoding not in ("", "auto"):
+            try:
+                io.TextIOWrapper(io.BytesIO(), self.encoding)
+            except (LookupError, ValueError):
+                raise UserError(
+                    f"data.encoding is {quoted(self.encoding)}, which is no known encoding. "
+                    "Examples are utf-8, cp1250 and shift-jis."
+                ) from None
+        if self.min_rows < 1 or self.min_category_count < 1:
+            raise UserError("data.min-rows and data.min-category-count must be at least 1.")
+        names = split(self.columns)
+        keys = [name_key(name) for name in names]
+        if len(set(keys)) < len(keys):
+            twice = (name for name in names if keys.count(name_key(name)) > 1)
+            raise UserError(f"data.columns repeats a name: {listed(twice)}.")
+        for key, name in self.named():
+            reserved = key in ("data.drop", "data.site-column", "data.group", "data.id-column")
+            if reserved and name_key(name) == name_key(self.target):
+                raise UserError(f"{quoted(name)} is in both data.target and {key}.")
+
+    def named(self) -> list[tuple[str, str]]:
+        """Every (key, column) in which the user names a column."""
+        pairs = [
+            ("data.target", self.target),
+            ("data.site-column", self.site_column),
+            ("data.group", self.group),
+            ("data.id-column", self.id_column),
+            *(("data.drop", name) for name in split(self.drop)),
+            *(("data.categorical", name) for name in split(self.categorical)),
+            *(("data.missing", name) for name, _ in _marks(self.missing)),
+        ]
+        return [(key, name) for key, name in pairs if name]
+
+
+def split(text: str) -> list[str]:
+    """Split a comma-separated list, in which an item with a comma stands in double quotes."""
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return [item.strip() for row in rows for item in row if item.strip()]
+
+
+def name_keys(text: str) -> set[str]:
+    return {name_key(name) for name in split(text)}
+
+
+def _marks(text: str) -> list[tuple[str, str]]:
+    pairs = []
+    for item in split(text):
+        name, _, mark = item.partition("=")
+        if not name or not mark:
+            raise UserError(
+                f"data.missing has {quoted(item)}; write COLUMN=MARK for each mark, "
+                "as in chol=0,ca=9,ca=unknown."
+            )
+        pairs.append((name.strip(), mark))
+    return pairs
+
+
+def missing_marks(text: str) -> dict[str, set[str]]:
+    """The label keys that `data.missing` declares, by column key."""
+    marks: dict[str, set[str]] = {}
+    for name, mark in _marks(text):
+        marks.setdefault(name_key(name), set()).add(label_key(mark))
+    return marks
+
+
+def threshold(positive: str) -> Callable[[float], bool] | None:
+    """The test that `data.positive` stands for, if it is a comparison such as `>0`."""
+    match = re.fullmatch(r"\s*([<>]=?)\s*(\S+)\s*", positive)
+    if not match or (bound := plain_number(match[2])) is None:
+        return None
+    compare = _COMPARISONS[match[1]]
+    return lambda number: bool(compare(number, bound))
+
+
+def positive_test(positive: str) -> Callable[[str], bool]:
+    """Tell whether a target label counts as positive. A label such as `>50K` is no comparison."""
+    keys = {label_key(label) for label in split(positive)}
+    passes = threshold(positive)
+
+    def test(label: str) -> bool:
+        number = plain_number(label)
+        if passes and number is not None:
+            return passes(number)
+        return label_key(label) in keys
+
+    return test

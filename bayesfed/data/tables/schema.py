@@ -1,0 +1,183 @@
+"""The agreed preprocessing, which is saved with the posterior."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin
+from bayesfed.data.tables.description import OTHER, Record
+from bayesfed.data.tables.kinds import Task
+from bayesfed.data.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
+from bayesfed.data.tables.sheet import Chunk, Sheet, typed
+from bayesfed.data.tables.table import Table
+from bayesfed.data.tables.text import label_key, listed, name_key, quoted
+from bayesfed.errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Feature(Record):
+    """One encoded column: (raw − offset) / scale.
+
+    The raw value is the number itself, or 1 or 0 for a `level` or for being missing. `fill` stands
+    in for a raw value that is not known, and is the mean over all training rows.
+    """
+
+    name: str
+    column: str
+    kind: Literal["number", "level", "missing"]
+    level: str = ""
+    offset: float
+    scale: Annotated[float, Field(gt=0)]
+    fill: float
+
+
+class TableSchema(Record):
+    """How every site, and `predict`, turns a table into numbers.
+
+    `levels` has the known categories of each categorical column. `positive`, `missing` and
+    `id_column` are the keys of those names; `layouts` are the orders a headerless file may have.
+    """
+
+    format: Literal[1] = 1
+    task: Task
+    target: str
+    classes: list[str]
+    class_counts: list[int]
+    target_mean: float = 0.0
+    target_scale: Annotated[float, Field(gt=0)] = 1.0
+    features: Annotated[list[Feature], Field(min_length=1)]
+    levels: dict[str, list[str]]
+    positive: str = ""
+    missing: str = ""
+    id_column: str = ""
+    layouts: list[list[str]]
+    notes: list[str]
+
+    @cached_property
+    def inputs(self) -> dict[str, list[int]]:
+        """The columns that the model needs, each with the positions of its features."""
+        inputs: dict[str, list[int]] = {}
+        for position, feature in enumerate(self.features):
+            inputs.setdefault(feature.column, []).append(position)
+        return inputs
+
+    def encode(self, table: Table) -> Floats:
+        """The table's inputs as [rows, features]."""
+        absent = [name for name in self.inputs if name_key(name) not in table.columns]
+        if absent:
+            raise UserError(f"{table.origin.file} lacks the model's inputs {listed(absent)}.")
+        if len(table) * len(self.features) > MAX_ENCODED_CELLS:
+            widest = max(self.inputs, key=lambda name: len(self.inputs[name]))
+            raise UserError(
+                f"{table.origin.file}: {len(table):,} rows of {len(self.features):,} features are "
+                f"over the limit of {MAX_ENCODED_CELLS:,} numbers. Leave out columns with "
+                f"data.drop; {quoted(widest)} makes the most features."
+            )
+        columns = {name: table.columns[name_key(name)] for name in self.inputs}
+        return self._encode(columns, table.origin, [])
+
+    def encode_target(self, table: Table) -> Ints | Floats:
+        """Each row's class index, or its standardised target."""
+        if self.task == "regression":
+            numbers = table.target.require_numbers(table.origin)
+            return (numbers - self.target_mean) / self.target_scale
+        codes, labels = table.target.labels()
+        if self.positive:
+            return np.array(list(map(positive_test(self.positive), labels)), dtype=np.int64)[codes]
+        index = {label_key(label): i for i, label in enumerate(self.classes)}
+        known = [index.get(label_key(label), -1) for label in labels]
+        classes = np.array(known, dtype=np.int64)[codes]
+        if (classes < 0).any():
+            # The label stays out of the message, which may be passed to the server.
+            raise UserError(
+                f"{table.origin.cell(np.argmin(classes), self.target)}: this class is too rare at "
+                f"every site to be named, so the model has only {listed(self.classes)}. Correct "
+                "the cell, merge classes with data.positive, leave the class out with "
+                "data.missing, or lower data.min-category-count."
+            )
+        return classes
+
+    def encode_frame(
+        self, frame: "pd.DataFrame", first_row: int = 0, notes: list[str] | None = None
+    ) -> Floats:
+        """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
+        names = [str(name) for name in frame.columns]
+        if names == [str(position) for position in range(len(names))]:
+            names = next((layout for layout in self.layouts if len(layout) == len(names)), names)
+        cells = [_arrow(frame.iloc[:, position]) for position in range(len(names))]
+        rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
+        chunk = Chunk(Origin("The DataFrame", rows), cells)
+        sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
+        return self.encode_chunk(sheet, chunk)
+
+    def encode_chunk(self, sheet: Sheet, chunk: Chunk) -> Floats:
+        """Encode rows straight from a file, adding any warnings to the sheet's notes."""
+        marks = missing_marks(self.missing)
+        columns = {
+            name: sheet.column(
+                chunk, sheet.find(name, "an input of the model"), marks.get(name_key(name), ())
+            )
+            for name in self.inputs
+        }
+        return self._encode(columns, chunk.origin, sheet.notes)
+
+    def _encode(self, columns: Mapping[str, Column], origin: Origin, notes: list[str]) -> Floats:
+        encoded = np.empty((len(origin.lines), len(self.features)))
+        for name, positions in self.inputs.items():
+            features = [self.features[position] for position in positions]
+            if name in self.levels:
+                values, unknown = self._categories(name, columns[name], origin, notes)
+                index = {level: i for i, level in enumerate(self.levels[name])}
+                gaps = values == -1
+            else:
+                numbers = columns[name].require_numbers(origin)
+                gaps = np.isnan(numbers)
+            flagged = any(feature.kind == "missing" for feature in features)
+            if gaps.any() and not flagged:
+                _note(notes, origin, name, "missing values are taken as average.")
+            for position, feature in zip(positions, features, strict=True):
+                if feature.kind == "missing":
+                    raw = gaps.astype(np.float64)
+                elif feature.kind == "number":
+                    raw = np.where(gaps, feature.fill, numbers)
+                else:
+                    raw = np.where(gaps | unknown, feature.fill, values == index[feature.level])
+                encoded[:, position] = (raw - feature.offset) / feature.scale
+        return encoded
+
+    def _categories(
+        self, name: str, column: Column, origin: Origin, notes: list[str]
+    ) -> tuple[Ints, Mask]:
+        """Each row's index among the levels (-1 for a gap), and the rows that fit no level."""
+        index = {label_key(level): i for i, level in enumerate(self.levels[name])}
+        codes, labels = column.labels()
+        keys = [label_key(label) for label in labels]
+        unseen = [label for label, key in zip(labels, keys, strict=True) if key not in index]
+        if unseen:
+            treatment = f"as {OTHER}" if OTHER in index else "as average"
+            text = f"categories that the model does not know are taken {treatment}"
+            _note(notes, origin, name, text, f", such as {listed(unseen, 3)}.")
+        known = [index.get(key, index.get(OTHER, -2)) for key in keys]
+        values = np.array([*known, -1], dtype=np.int64)[codes]
+        return values, values == -2
+
+
+def _note(notes: list[str], origin: Origin, column: str, text: str, detail: str = "") -> None:
+    """Say a thing once for each column, however many chunks it is true of."""
+    start = f"{origin.file}, column {quoted(column)}: {text}"
+    if not any(note.startswith(start) for note in notes):
+        notes.append(start + detail)
+
+
+def _arrow(series: "pd.Series") -> pa.Array:
+    try:
+        cells = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Numbers mixed with text.
+        cells = pa.array(series.astype("string"), from_pandas=True)
+    return typed(cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells)

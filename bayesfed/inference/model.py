@@ -1,0 +1,268 @@
+"""A saved posterior, opened for prediction with no server."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from bayesfed.data.inputs import Encoder
+from bayesfed.data.rows import Inputs, concatenate, each
+from bayesfed.errors import UserError
+from bayesfed.evaluation import conformal
+from bayesfed.evaluation.sampler import Normal, Sampler, naming_failures
+from bayesfed.inference.coefficients import output_map
+from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
+from bayesfed.models.network import Network, choose_device
+from bayesfed.names import folder_name
+from bayesfed.posterior.weights import Weights
+from bayesfed.seeds import generator
+from bayesfed.settings import Settings, parse
+from bayesfed.settings.keys import OWN
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger("bayesfed")
+
+_INFORMATION_DECIMALS = 10
+"""Smaller differences of entropies are rounding, which depends on the size of the batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One entry a row. `prediction["p_3"]` and the like give the columns of `bayesfed predict`.
+
+    Classes fill `probabilities`, `entropy` and `sets`; `epistemic` is then in nats. A regression
+    fills `std`, `low` and `high`, all in the target's own units, as `epistemic` then is.
+    """
+
+    prediction: NDArray[Any]
+    epistemic: NDArray[np.float64]
+    classes: list[str] = field(default_factory=list)
+    probabilities: NDArray[np.float64] | None = None
+    entropy: NDArray[np.float64] | None = None
+    sets: NDArray[np.bool_] | None = None
+    std: NDArray[np.float64] | None = None
+    low: NDArray[np.float64] | None = None
+    high: NDArray[np.float64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.prediction)
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        return self.columns()[column]
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        if self.probabilities is None or self.sets is None:
+            return {n: getattr(self, n) for n in ("prediction", "std", "epistemic", "low", "high")}
+        names = np.array(self.classes, dtype=object)
+        return {
+            "prediction": self.prediction,
+            **{f"p_{name}": p for name, p in zip(names, self.probabilities.T, strict=True)},
+            "entropy": np.asarray(self.entropy),
+            "epistemic": self.epistemic,
+            "set": np.array(["|".join(names[members]) for members in self.sets], dtype=object),
+        }
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self.columns())
+
+
+class Model:
+    """A posterior with its preprocessing and calibration. Get one from `bayesfed.load`."""
+
+    def __init__(self, network: Network, weights: Weights, card: Card) -> None:
+        self._network, self._weights, self.card = network, weights, card
+        self._settings = parse(card.settings)
+        self._warned: set[str] = set()
+        self._encoder = Encoder(card.data, self._settings.model_kind == OWN)
+        if not self._encoder.own_model and network.device.type == "cpu":
+            # Rounding differs with a batch's size, and float64 keeps it out of the printed digits.
+            self._network = Network(network.module.double(), network.schema)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names in the order of the probabilities; none for a regression."""
+        return list(self.card.data.classes)
+
+    def calibration_note(self, coverage: float | None = None) -> str | None:
+        """Why sets or intervals at `coverage` carry no guarantee, if they do not."""
+        coverage = self._coverage(coverage)
+        if conformal.threshold(self.card.calibration, coverage) is not None:
+            return None
+        return (
+            f"coverage {coverage:g} needs {conformal.rows_needed(coverage)} calibration rows, and"
+            f" this model had {sum(self.card.calibration.values()):.0f}: its sets and intervals"
+            " come from its own probabilities, with no guarantee"
+        )
+
+    def predict(self, x: Any, coverage: float | None = None) -> Prediction:
+        """Predict from raw inputs: an array, a tensor, a dict of them, or a table's DataFrame.
+
+        What `bayesfed predict` would warn of is logged, once for the model.
+        """
+        notes = list(filter(None, [self.calibration_note(coverage)]))
+        prediction = self._predict(self._encoder.batches(x, notes), coverage)
+        for note in notes:
+            if note not in self._warned:
+                self._warned.add(note)
+                log.warning("%s", note)
+        return prediction
+
+    def predict_file(
+        self, file: Path, conventions: Settings, coverage: float | None, notes: list[str]
+    ) -> Iterator[tuple[Prediction, list[str] | None]]:
+        """Predictions and ids, a batch at a time. The reader's warnings are added to `notes`."""
+        for inputs, ids in self._encoder.file_batches(file, conventions, notes):
+            yield self._predict([inputs], coverage), ids
+
+    def encode(self, x: Any) -> Inputs:
+        """Raw inputs as `module()` takes them."""
+        if not (batches := list(self._encoder.batches(x, []))):
+            raise UserError("there are no rows to encode")
+        dtype = self._network.dtype if self._encoder.own_model else torch.float32
+        return each(concatenate(batches), lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+    def _predict(self, batches: Iterable[Inputs], coverage: float | None) -> Prediction:
+        sampler = Sampler(self._network, self._weights, self._settings.samples, self._settings.seed)
+        coverage = self._coverage(coverage)
+        blocks = [self._block(sampler, b, coverage) for x in batches for b in sampler.blocks(x)]
+        if not blocks:
+            raise UserError("there are no rows to predict")
+        joined: dict[str, Any] = {
+            f.name: np.concatenate([getattr(block, f.name) for block in blocks])
+            for f in fields(Prediction)
+            if isinstance(getattr(blocks[0], f.name), np.ndarray)
+        }
+        return Prediction(classes=self.classes, **joined)
+
+    def _block(self, sampler: Sampler, inputs: Inputs, coverage: float) -> Prediction:
+        schema, limit = self.card.data, conformal.threshold(self.card.calibration, coverage)
+        with naming_failures():
+            draws = sampler.draws(inputs)
+        if not draws.outputs.isfinite().all():
+            raise UserError("the model's outputs are not finite for these inputs")
+        result = draws.predictive(self.card.readout)
+        if isinstance(result, Normal):
+            scale = schema.target_scale
+            mean = result.mean.numpy() * scale + schema.target_mean
+            half = conformal.half_widths(result, limit, coverage).numpy() * scale
+            epistemic, std = result.epistemic.numpy() * scale, result.std.numpy() * scale
+            return Prediction(mean, epistemic, std=std, low=mean - half, high=mean + half)
+        probabilities = result.log_probabilities.exp().numpy()
+        return Prediction(
+            _labels(schema.classes)[probabilities.argmax(1)],
+            result.epistemic.numpy().round(_INFORMATION_DECIMALS),
+            probabilities=probabilities,
+            entropy=result.entropy.numpy().round(_INFORMATION_DECIMALS),
+            sets=conformal.prediction_sets(result, limit, coverage).numpy(),
+        )
+
+    def _coverage(self, coverage: float | None) -> float:
+        return (
+            self._settings.coverage if coverage is None else parse({"coverage": coverage}).coverage
+        )
+
+    def module(self, sample: int | None = None, *, calibrated: bool = False) -> nn.Module:
+        """A plain module at the posterior's mean, or at the draw numbered `sample`.
+
+        It takes what `encode` gives. `calibrated` folds `card.readout` into its last layer, and
+        a regression's units too.
+        """
+        gaussian = self._weights.gaussian
+        source = generator(self._settings.seed, "module", sample or 0)
+        values = gaussian.mean if sample is None else gaussian.sample(source)
+        head = self._network.head if calibrated else None
+        self._network.load(values, self._weights.buffers)
+        if calibrated:
+            if head is None or head.bias is None:
+                raise UserError(
+                    "calibrated=True needs a model that ends in a trainable nn.Linear with a bias;"
+                    " apply card.readout to the outputs instead"
+                )
+            factor, shift = output_map(self.card, head.out_features)
+            head.weight.data.mul_(factor)
+            head.bias.data.mul_(factor).add_(shift.to(head.bias))
+        module = copy.deepcopy(self._network.module).eval()
+        return module if self._encoder.own_model else module.float()
+
+    def state_dict(
+        self, sample: int | None = None, *, calibrated: bool = False
+    ) -> dict[str, Tensor]:
+        """The state of `module(sample)`."""
+        return dict(self.module(sample, calibrated=calibrated).state_dict())
+
+
+def _labels(classes: list[str]) -> NDArray[Any]:
+    """Whole numbers if every class is one, so that predictions compare with the labels."""
+    whole = all(
+        c.removeprefix("-").isdecimal() and len(c) < 18 and str(int(c)) == c for c in classes
+    )
+    return np.array([int(c) for c in classes]) if whole else np.array(classes, dtype=object)
+
+
+def site_folder(folder: Path, site: str) -> Path:
+    """Where a site's model is: under a run's folder, or the site's own state folder."""
+    inside = folder / "sites" / folder_name(site)
+    if (inside / POSTERIOR).exists():
+        return inside
+    if (folder / POSTERIOR).exists() and read_posterior(folder / POSTERIOR)[2].site == site:
+        return folder
+    known = sorted(path.parent.name for path in folder.glob(f"sites/*/{POSTERIOR}"))
+    hint = f"it has {', '.join(known[:12])}" if known else "give that site's --state folder"
+    raise UserError(f"{folder} has no model for the site {site!r}; {hint}")
+
+
+def load(
+    path: str | os.PathLike[str],
+    site: str | None = None,
+    *,
+    factory: str | None = None,
+    device: str = "cpu",
+) -> Model:
+    """Open a run's folder, a site's state folder or an exported posterior.
+
+    `factory` is the `model.kind` of a model of your own. No code is imported unless you name it.
+    """
+    given = Path(path)
+    if not given.exists():
+        raise UserError(f"{given} does not exist")
+    file = given if site is None else site_folder(given, site)
+    if file.is_dir():
+        file = file / POSTERIOR
+    if not file.exists():
+        hint = "finish the run with --resume, or name a site if the method was `local`"
+        raise UserError(f"{given} holds no {POSTERIOR}: {hint}")
+    weights, _, card = read_posterior(file)
+    return Model(network_for(card, factory, device), weights, card)
+
+
+def network_for(card: Card, factory: str | None, device: str = "cpu") -> Network:
+    """Build the model that a posterior belongs to, and check that it is that one."""
+    keys = card.settings | {"model.loss": "", "device": device}
+    if card.settings["model.kind"] == OWN:
+        if factory is None:
+            raise UserError(
+                "this model came from a factory, which is never imported unasked: name it with"
+                " --factory, or factory= in Python"
+            )
+        keys["model.kind"] = factory
+    settings = parse(keys)
+    network = Network.build(settings, card.data, choose_device(settings.device))
+    if network.fingerprint() != card.fingerprint:
+        raise UserError(
+            "the factory's model differs from the trained one, in shape or frozen weights"
+        )
+    return network

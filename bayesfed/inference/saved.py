@@ -1,0 +1,81 @@
+"""The files of a result. A posterior's header holds all else that a prediction needs."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from bayesfed.data.schema import Schema
+from bayesfed.errors import UserError
+from bayesfed.evaluation.sampler import Readout
+from bayesfed.posterior.weights import Layout, Weights
+from bayesfed.settings import Scalar
+from bayesfed.storage.files import read_tensors, write_tensors
+
+POSTERIOR = "posterior.safetensors"
+SUMMARY = "summary.json"
+DETAILS = "details.json"
+"""The counts behind the summary, from which the report is drawn."""
+REPORT = "report.html"
+METRICS = "metrics.jsonl"
+# Only in a site's folder: the two ends of its projection, the model that it would have had
+# without the federation, and what it chose.
+GLOBAL = "global.safetensors"
+LOCAL = "local.safetensors"
+ALONE = "alone.safetensors"
+RESULT = "choice.json"
+SITE_FILES = (POSTERIOR, SUMMARY, DETAILS, REPORT, GLOBAL, LOCAL, ALONE, RESULT)
+
+
+class Card(BaseModel):
+    """It names no path, no code and, for the global model, no site."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    run_id: str
+    settings: dict[str, Scalar]
+    """The server's keys, resolved, as the sites were told them."""
+    data: Schema
+    fingerprint: str
+    readout: Readout = Readout()
+    calibration: dict[str, float] = {}
+    """The histogram of conformal scores."""
+    site: str | None = None
+    personalizer: str = "none"
+    rows: int = 0
+    """The training rows behind the global posterior."""
+    contributed: int = 0
+    """How many of them were this site's."""
+    offset_variances: list[float] = []
+    """For `hierarchical`: how much each parameter tensor varies between sites."""
+
+
+def write_posterior(path: Path, weights: Weights, layout: Layout, card: Card) -> None:
+    about = {"card": card.model_dump(mode="json"), "parameters": list(layout.shapes)}
+    write_tensors(path, weights.named(layout), about)
+
+
+def read_posterior(path: Path) -> tuple[Weights, Layout, Card]:
+    tensors, about = read_tensors(path)
+    try:
+        card = Card.model_validate(about["card"])
+        layout = Layout({n: tuple(tensors[f"{n}.mean"].shape) for n in about["parameters"]})
+        return Weights.from_named(tensors, layout), layout, card
+    except (KeyError, TypeError, ValidationError):
+        raise UserError(f"{path} is damaged, or is not a bayesfed posterior") from None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl, without one that a crash has cut short."""
+    lines = []
+    for text in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.pop("format", None), int) and "round" in line:
+            lines.append(line)
+    return lines

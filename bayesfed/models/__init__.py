@@ -1,0 +1,1 @@
+"""The built-in models, and any module as a flat vector of weights."""

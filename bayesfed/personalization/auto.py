@@ -1,0 +1,178 @@
+"""`auto`: choose a personaliser by predictive NLL on rows that it was not fitted to.
+
+Few rows judge, and the best of many on few rows is mostly luck. So a site keeps a safe choice
+unless others beat it by a standard error, and then it takes the best of those.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bayesfed.evaluation.sampler import Draws, Readout
+from bayesfed.models.network import two_sided
+from bayesfed.personalization import fitting, label_prior
+from bayesfed.personalization.cavity import Terms, in_shared
+from bayesfed.personalization.context import Candidate, Personal, PersonalizationContext
+from bayesfed.personalization.hierarchical import hierarchical
+from bayesfed.personalization.projection import STEPS, blend, readout_between
+from bayesfed.training.trainer import DivergedError
+
+_FEWEST_ROWS = 5
+"""With fewer, a standard error says nothing."""
+_MOST_LEFT_OUT = 4000
+
+Recipe = Callable[[PersonalizationContext], Candidate]
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A candidate's NLL on each row that judges, and how to make it from all the site's rows."""
+
+    nll: Tensor
+    make: Recipe
+
+    def lead(self, other: Entry) -> tuple[float, float]:
+        """How much lower its mean NLL is than `other`'s, and the standard error of that."""
+        gap = other.nll - self.nll
+        return float(gap.mean()), float(gap.std()) / math.sqrt(len(gap))
+
+    def beats(self, other: Entry, errors: float = 1) -> bool:
+        """A few easy rows flatter a bold model, so the error allows for one nat not yet seen."""
+        lead, error = self.lead(other)
+        return lead > errors * math.hypot(error, 1 / len(self.nll))
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """`rivals` must beat the `safe` choice. `outsiders` seldom win, so they need far more."""
+
+    shared: Entry
+    safe: Entry
+    rivals: Sequence[Entry]
+    outsiders: Sequence[Entry] = ()
+
+    def winner(self) -> Entry:
+        best = self.safe
+        for entries, errors in ((self.rivals, 1), (self.outsiders, 2)):
+            ahead = [entry for entry in entries if entry.beats(best, errors)]
+            best = min(ahead, key=lambda entry: float(entry.nll.mean()), default=best)
+        return best
+
+
+def choose(
+    context: PersonalizationContext, alone: Candidate | None, local: Candidate | None
+) -> Personal:
+    """`alone` and `local` are None at a site that cannot train."""
+    if len(context.train if context.exact else context.select) < _FEWEST_ROWS:
+        context = context.with_select_rows()
+        safe = (
+            label_prior.label_prior(context) if label_prior.is_skewed(context) else context.shared
+        )
+        return Personal(safe, alone, local)
+    field = (
+        _by_leaving_out(context, alone) if context.exact else _by_select_rows(context, alone, local)
+    )
+    best = field.winner()
+    return Personal(best.make(context.with_select_rows()), alone, local, *best.lead(field.shared))
+
+
+def _by_select_rows(
+    context: PersonalizationContext, alone: Candidate | None, local: Candidate | None
+) -> Field:
+    def entry(model: Candidate, make: Recipe | None = None) -> Entry:
+        blocks = context.sampler(model.weights).over(context.select)
+        nll = torch.cat([draws.predictive(model.readout).nll(y) for draws, y in blocks])
+        return Entry(nll, make or (lambda _: model))
+
+    def refitted(model: Candidate, recipe: Recipe) -> Entry:
+        """It keeps the readout that was fitted while the select rows were still new to it."""
+
+        def make(everything: PersonalizationContext) -> Candidate:
+            with suppress(DivergedError):
+                return replace(model, weights=recipe(everything).weights)
+            return model
+
+        return entry(model, make)
+
+    skewed = label_prior.is_skewed(context)
+    start = label_prior.label_prior(context) if skewed else context.shared
+    shared = safe = entry(context.shared)
+    if skewed:
+        safe = entry(start, label_prior.label_prior)
+    if alone is None or local is None:
+        return Field(shared, safe, [shared])
+
+    def projected(strength: float) -> Entry:
+        def make(everything: PersonalizationContext) -> Candidate:
+            near = label_prior.label_prior(everything) if skewed else start
+            return blend(near, far.make(everything), context.settings, strength)
+
+        return entry(blend(start, local, context.settings, strength), make)
+
+    finetune = partial(fitting.finetune, start=context.shared)
+    far = entry(alone) if local is alone else refitted(local, finetune)
+    hedge, *between = map(projected, STEPS[1:-1])
+    rivals = [shared, safe, hedge, *between, far]
+    # A short way towards the site's own fit risks little, and few rows cannot show its gain.
+    if skewed and not safe.beats(hedge):
+        safe = hedge
+    outsiders = [] if local is alone else [entry(alone)]
+    if not context.point:
+        recipe = partial(fitting.prior, start=label_prior.in_the_bias(context, start), beta=1.0)
+        with suppress(DivergedError):
+            outsiders.append(refitted(context.rescaled(recipe(context)), recipe))
+    return Field(shared, safe, rivals, outsiders)
+
+
+def _by_leaving_out(context: PersonalizationContext, alone: Candidate | None) -> Field:
+    """Under a full covariance every row can judge in its turn: K-fold, with one row a fold."""
+    targets, start = context.train.targets[:_MOST_LEFT_OUT], context.shared
+    once = torch.ones(len(context.train), dtype=torch.float64)
+
+    def left_out(model: Candidate, counts: Tensor) -> Draws:
+        terms = Terms(context, model.weights.gaussian, model.readout.noise_variance)
+        return terms.left_out(counts, len(targets))
+
+    def entry(draws: Draws, readout: Readout, make: Recipe) -> Entry:
+        return Entry(draws.predictive(readout).nll(targets), make)
+
+    def fitted(model: Candidate) -> Entry:
+        return entry(left_out(model, once), model.readout, lambda _: context.rescaled(model))
+
+    near = left_out(start, in_shared(context))
+    shared = safe = entry(near, start.readout, lambda _: start)
+    if label_prior.is_skewed(context):
+        logits = two_sided(near.outputs) * start.readout.logit_scale
+        logits = logits + label_prior.offsets_left_out(context, len(targets))
+        safe = entry(replace(near, outputs=logits), Readout(), label_prior.label_prior)
+
+    field = [shared, safe]
+    with suppress(DivergedError):
+        if context.offset_variances:
+            field.append(fitted(hierarchical(context, context.offset_variances)))
+        if not context.contributed:  # Bayes's rule, which counts no row twice.
+            field.append(fitted(fitting.prior(context, start, 1.0)))
+    if alone is None:
+        return Field(shared, safe, field)
+
+    far = left_out(alone, once)
+    field.append(entry(far, alone.readout, lambda _: alone))
+    settings = context.settings.model_copy(update={"projection_metric": "w2"})
+    for strength in STEPS[1:-1]:
+        # Under w2 a logit's mean moves in a straight line, and its deviation nearly so.
+        share = strength / (1 + strength)
+        draws = replace(near, outputs=near.outputs.lerp(far.outputs, share))
+        make = partial(lambda at, _: blend(start, alone, settings, at), strength)
+        field.append(entry(draws, readout_between(start.readout, alone.readout, share), make))
+        # Half way is a hedge: by convexity it is no worse than the mean of the two ends.
+        enough = len(context.train) >= context.network.layout.size
+        if strength == 1 and enough and field[-1].nll.mean() < safe.nll.mean():
+            safe = field[-1]
+    return Field(shared, safe, field)

@@ -1,0 +1,102 @@
+"""Taking rows out of a full-covariance posterior again, with no refit.
+
+At a variational optimum each row has contributed a Gaussian factor, made of its loss's expected
+gradient and curvature. Dividing by it is exact for a linear regression, and close otherwise.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from bayesfed.evaluation.sampler import Draws, quadrature
+from bayesfed.optim.newton_layer import Layer, mirror
+from bayesfed.optim.newton_likelihoods import Logistic, Softmax
+from bayesfed.personalization.context import PersonalizationContext
+from bayesfed.posterior.gaussian import Gaussian, Natural
+from bayesfed.seeds import derive, generator
+
+_PAIRS = 32
+_LEAST_LEFT = 1e-4
+"""The least share of a logit's precision that taking out one row may leave."""
+
+
+class Terms:
+    """The factors that a site's training rows contribute to `gaussian`, each row counted once."""
+
+    def __init__(
+        self, context: PersonalizationContext, gaussian: Gaussian, noise_variance: float
+    ) -> None:
+        head = context.network.head
+        assert head is not None
+        self._context, self._gaussian, self._noise_variance = context, gaussian, noise_variance
+        bias = head.bias is not None
+        self._layer = Layer(context.features, head.out_features, bias, len(gaussian.mean))
+        self._mean, self._variance = map(self._layer.inward, (gaussian.mean, gaussian.variance))
+        seed = derive(context.settings.seed, "newton")
+        self._rule = Logistic() if head.out_features == 1 else Softmax(head.out_features, seed)
+
+    def _at(self, rows: slice, inputs: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
+        """The logits' mean and covariance, and the loss's gradient and curvature in them."""
+        mean, covariance = self._layer.moments(inputs, self._mean, self._variance)
+        targets = self._context.train.targets[rows]
+        if self._context.regression:
+            gradient = (mean - targets[:, None]) / self._noise_variance
+            curvature = torch.full_like(covariance, 1 / self._noise_variance)
+        else:
+            _, gradient, curvature = self._rule(mean, covariance, targets)
+        weight = counts[rows, None] / self._context.tuning.temperature
+        return mean, covariance, weight * gradient, weight[..., None] * curvature
+
+    def without(self, counts: Tensor) -> Gaussian:
+        """The posterior with each row taken out `counts` times, but no wider than the prior."""
+        layer = self._layer
+        pull, total = torch.zeros_like(self._mean), self._variance.new_zeros(self._variance.shape)
+        for rows, inputs in layer.chunks(self._rule.points):
+            _, _, gradient, curvature = self._at(rows, inputs, counts)
+            pull += (gradient.T @ inputs).flatten()
+            layer.add_curvature(total, inputs, curvature)
+        left = self._gaussian.natural().precision - layer.outward(mirror(total))
+        values, axes = torch.linalg.eigh(left)
+        precision = (axes * values.clamp(min=self._context.tuning.prior_precision)) @ axes.T
+        return Natural(precision @ self._gaussian.mean + layer.outward(pull), precision).gaussian()
+
+    def left_out(self, counts: Tensor, most: int) -> Draws:
+        """The logits of the first `most` rows, each under the posterior without that row."""
+        outputs = self._layer.outputs
+        if outputs == 1:
+            nodes, shares = quadrature()
+            noise, shares = nodes[:, None], shares / shares.sum()
+        else:
+            source = generator(self._context.settings.seed, "left out")
+            pairs = max(_PAIRS, 2 * outputs)
+            noise = torch.randn(pairs, outputs, generator=source, dtype=torch.float64)
+            # Every row meets these few draws, so their covariance must be exactly the identity.
+            noise = torch.linalg.qr(noise).Q * pairs**0.5
+            noise, shares = torch.cat([noise, -noise]), noise.new_full((2 * pairs,), 0.5 / pairs)
+        drawn = []
+        for rows, inputs in self._layer.chunks(self._rule.points):
+            if rows.start >= most:
+                break
+            mean, covariance, gradient, curvature = self._at(rows, inputs, counts)
+            values, axes = torch.linalg.eigh(covariance)
+            root = axes * values.clamp(min=0).sqrt()[:, None]
+            taken, turn = torch.linalg.eigh(root.mT @ curvature @ root)
+            root = root @ (turn * (1 - taken).clamp(min=_LEAST_LEFT).rsqrt()[:, None]) @ turn.mT
+            mean = mean + (root @ root.mT @ gradient[..., None])[..., 0]
+            drawn.append(mean + torch.einsum("rij,dj->dri", root @ axes.mT, noise))
+        return Draws(torch.cat(drawn, 1)[:, :most], shares, self._context.regression)
+
+
+def in_shared(context: PersonalizationContext) -> Tensor:
+    """How often the global posterior has counted each training row."""
+    return (torch.arange(len(context.train)) < context.contributed).double()
+
+
+def cavity(context: PersonalizationContext) -> Gaussian:
+    """What the other sites know: the global posterior without this site's rows."""
+    shared = context.shared
+    if not context.contributed:
+        return shared.weights.gaussian
+    terms = Terms(context, shared.weights.gaussian, shared.readout.noise_variance)
+    return terms.without(in_shared(context))

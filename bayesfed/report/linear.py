@@ -1,0 +1,104 @@
+"""A linear model's coefficients with their credible intervals."""
+
+from __future__ import annotations
+
+import math
+
+from bayesfed.evaluation.wording import counted, number
+from bayesfed.inference.coefficients import Coefficient, coefficients, reference_class
+from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
+from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.report.charts import Bar, bars
+from bayesfed.report.page import Section, Table
+from bayesfed.report.results import Z95, Results
+
+_SHOWN = 32
+_MOST_ROWS = 500
+
+
+def section(results: Results) -> Section | None:
+    file = results.folder / POSTERIOR
+    if results.card.settings["model.kind"] != "linear" or not file.exists():
+        return None
+    weights, _, card = read_posterior(file)
+    gaussian, schema = weights.gaussian, card.data
+    found = coefficients(gaussian, card)
+    terms = sorted((c for c in found if not c.intercept), key=_strength)
+    terms = terms[: _MOST_ROWS if schema.table else _SHOWN]
+    spans = [(c.mean - Z95 * c.deviation, c.mean, c.mean + Z95 * c.deviation) for c in terms]
+    drawn: list[Bar | str] = [
+        *bars(
+            [
+                (a * c.unit, b * c.unit, d * c.unit)
+                for (a, b, d), c in zip(spans, terms, strict=True)
+            ],
+            ["personal" if low * high > 0 else "unclear" for low, _, high in spans],
+        )
+    ]
+    intercepts = [c for c in found if c.intercept][:_SHOWN]
+    cells = [
+        _cells(coefficient, card, not gaussian.is_point) | {"effect": bar}
+        for coefficient, bar in zip(terms + intercepts, drawn + [""] * len(intercepts), strict=True)
+    ]
+    left_out = len(found) - len(cells)
+    text = _explanation(gaussian, card)
+    text += f" The weakest {counted(left_out, 'coefficient')} are left out." if left_out else ""
+    table = Table(
+        list(cells[0]),
+        [list(row.values()) for row in cells],
+        _SHOWN if len(cells) > _SHOWN + 8 else None,
+        f"The other {len(cells) - _SHOWN} rows",
+        words=(0, 1) if schema.outputs > 2 else (0,),
+    )
+    return Section("What the model has learned", [text], tables=[table])
+
+
+def _strength(coefficient: Coefficient) -> float:
+    return -abs(coefficient.mean * coefficient.unit)
+
+
+def _cells(c: Coefficient, card: Card, uncertain: bool) -> dict[str, str | Bar]:
+    low, high = c.mean - Z95 * c.deviation, c.mean + Z95 * c.deviation
+    cells: dict[str, str | Bar] = {"column": c.name}
+    if card.data.outputs > 2:
+        cells["class"] = c.outcome
+    cells["coefficient"] = number(c.mean, "+")
+    if uncertain:
+        cells["95% credible interval"] = f"{number(low, '+')} to {number(high, '+')}"
+    if card.data.classes:
+        odds = (
+            f"{_ratio(c.mean)} ({_ratio(low)} to {_ratio(high)})" if uncertain else _ratio(c.mean)
+        )
+        cells["odds ratio"] = "" if c.intercept else odds
+    return cells
+
+
+def _ratio(log_odds: float) -> str:
+    if abs(log_odds) < 0.05:
+        return f"{math.exp(log_odds):.3f}"
+    return number(math.exp(log_odds)) if abs(log_odds) < 700 else "∞" if log_odds > 0 else "0"
+
+
+def _explanation(gaussian: Gaussian, card: Card) -> str:
+    schema = card.data
+    target = schema.table.target if schema.table else "the target"
+    if not schema.classes:
+        change = target
+    else:
+        which = f"“{schema.classes[1]}”" if schema.outputs == 2 else "the class"
+        base = schema.classes[reference_class(schema)]
+        change = f"the log odds that {target} is {which} rather than “{base}”"
+    text = (
+        f"Each coefficient of the {'personal' if card.site else 'global'} model is the change in"
+        f" {change} for one unit of the column, with the others held fixed. These are associations,"
+        " not causes."
+    )
+    if card.settings["data.standardize"]:
+        text += " The effect is drawn for one standard deviation of a number, so columns compare."
+    if gaussian.is_point:
+        return f"{text} This model is a point estimate, so there are no intervals."
+    if not gaussian.full:
+        text += " A diagonal posterior's intervals are too narrow where columns are correlated."
+    if (temperature := card.settings["temperature"]) != 1:
+        text += f" The posterior is tempered ({temperature}), which changes its intervals."
+    return text

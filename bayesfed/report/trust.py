@@ -1,0 +1,188 @@
+"""When to distrust the model: its calibration, deferring its doubts, and unfamiliar inputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from bayesfed.evaluation import metrics
+from bayesfed.evaluation.metrics import Tally
+from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
+from bayesfed.report.charts import Axis, Chart, Point, Series, Whisker, chart
+from bayesfed.report.page import Section, Table
+from bayesfed.report.results import Z95, Results
+
+COLUMNS = TITLES | {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "set_size": "set size",
+    "width": "interval width",
+}
+_FEWEST_ROWS = 10
+_HISTOGRAM_BINS = 32
+
+
+def section(results: Results) -> Section | None:
+    if not results.models:
+        return None
+    models = [(name, name, tally) for name, tally in results.models.items()]
+    scored = {name: metrics.figures(tally) for name, tally in results.models.items()}
+    common = results.summary["global"]
+    if "global" in scored and common and common["nll"] != scored["global"]["nll"]:
+        scored["global, on the common test set"] = common
+    names = [name for name in COLUMNS if any(name in figures for figures in scored.values())]
+    rows = [
+        [model, f"{own['rows']:,}", *(figure(n, own[n]) if n in own else "" for n in names)]
+        for model, own in scored.items()
+    ]
+    kind = "intervals" if results.regression else "sets of classes"
+    text = (
+        f"Predictions come with {kind} meant to hold the truth"
+        f" {100 * float(results.card.settings['coverage']):g}% of the time. Coverage is how often"
+        " they did on held-out rows."
+    )
+    return Section(
+        "When to distrust it",
+        [text],
+        [*charts(models, results.regression, marked=True), _unfamiliar(results)],
+        [Table(["model", "rows", *(COLUMNS[name] for name in names)], rows)],
+    )
+
+
+def charts(
+    models: Sequence[tuple[str, str, Tally]], regression: bool, marked: bool = False
+) -> list[Chart | None]:
+    """The reliability diagram and the deferral curve of each (name, style, counts).
+
+    If `marked`, the last model's points have intervals.
+    """
+    reliable = []
+    for position, (name, style, tally) in enumerate(models, 1):
+        points, whiskers = levels(tally) if regression else reliability(tally)
+        wanted = marked and position == len(models)
+        reliable.append(Series(name, style, points, "both", whiskers if wanted else ()))
+    least = math.floor(5 * min((x for s in reliable for x, _ in s.points), default=0)) / 5
+    reliable.insert(0, Series("", "guide", [(least, least), (1, 1)]))
+    said, seen = ("stated level", "targets inside") if regression else ("confidence", "accuracy")
+    deferred = [Series(name, style, deferral(tally, regression)) for name, style, tally in models]
+    return [
+        chart(
+            "Reliability",
+            "On the diagonal, the model is right as often as it says. Below it, it is too sure."
+            + (" Bars are 95% intervals." if marked else ""),
+            Axis(f"{said} of the model's own interval" if regression else said, "share"),
+            Axis(seen, "share"),
+            reliable,
+        ),
+        chart(
+            "Error against the share of cases deferred",
+            "The least sure cases go to a person first. A falling curve shows that the model knows"
+            " where it errs.",
+            Axis("cases deferred", "share", (0, 1)),
+            Axis("RMSE of the rest", reach=(0,))
+            if regression
+            else Axis("errors among the rest", "share", (0,)),
+            deferred,
+        ),
+    ]
+
+
+def reliability(tally: Tally) -> tuple[list[Point], list[Whisker]]:
+    """Confidence and accuracy by bin. Bins with few rows join the next, or else the last."""
+    rows, sure, right = (
+        metrics.bins_of(tally, f"bin-{k}") for k in ("rows", "confidence", "correct")
+    )
+    total = sum(rows.values())
+    least, groups = max(min(2 * _FEWEST_ROWS, total / 4), total / 100), [list[int]()]
+    for number in rows:
+        if sum(rows[b] for b in groups[-1]) >= least:
+            groups.append([])
+        groups[-1].append(number)
+    if len(groups) > 1 and sum(rows[b] for b in groups[-1]) < least:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    sums = [[sum(part.get(b, 0.0) for b in g) for part in (sure, right, rows)] for g in groups]
+    return _observed([(stated / n, hits, n) for stated, hits, n in sums if n > 0])
+
+
+def levels(tally: Tally) -> tuple[list[Point], list[Whisker]]:
+    counts, bins = metrics.bins_of(tally, "level-rows"), metrics.LEVEL_BINS
+    inside = itertools.accumulate(counts.get(b, 0.0) for b in range(bins - 1))
+    rows = sum(counts.values())
+    return _observed([(b / bins, hits, rows) for b, hits in enumerate(inside, 1) if rows > 0])
+
+
+def _observed(cells: Sequence[tuple[float, float, float]]) -> tuple[list[Point], list[Whisker]]:
+    """Of each (stated, hits, rows): the share of hits, and Wilson's interval for it."""
+    whiskers = []
+    for stated, hits, rows in cells:
+        centre = (hits + Z95**2 / 2) / (rows + Z95**2)
+        half = Z95 * math.sqrt(max(hits * (1 - hits / rows), 0) + Z95**2 / 4) / (rows + Z95**2)
+        whiskers.append((stated, max(centre - half, 0), min(centre + half, 1)))
+    return [(stated, hits / rows) for stated, hits, rows in cells], whiskers
+
+
+def deferral(tally: Tally, regression: bool) -> list[Point]:
+    """The share deferred and the error on the rest. It is empty if all rows are equally sure."""
+    counts, errors = metrics.bins_of(tally, "doubt-rows"), metrics.bins_of(tally, "doubt-error")
+    total, kept, error, curve = sum(counts.values()), 0.0, 0.0, []
+    for number, rows in counts.items():
+        kept, error = kept + rows, error + errors.get(number, 0.0)
+        if kept >= max(_FEWEST_ROWS, total / 10):
+            mean = max(error, 0) / kept
+            curve.append((1 - kept / total, math.sqrt(mean) if regression else mean))
+    return curve[::-1] if len(curve) > 1 else []
+
+
+def _unfamiliar(results: Results) -> Chart | None:
+    if not (ood := results.summary.get("ood")):
+        return None
+    tried = (site["personal"] for site in results.details["sites"].values() if site["unfamiliar"])
+    familiar = results.details["global"] if ood["model"] == "global" else metrics.add(tried)
+    key = metrics.UNCERTAINTY_SCORES[ood["score"]]
+    tallies, classes = (familiar, results.details["unfamiliar"]), len(results.card.data.classes)
+    both = [_by_logarithm(metrics.bins_of(tally, key), classes) for tally in tallies]
+    first, last = min(map(_low_bin, both)), max(map(max, both))
+    width = math.ceil((last - first + 1) / _HISTOGRAM_BINS)
+    styles = ("familiar", "personal"), ("unfamiliar", "global")
+    return chart(
+        "Familiar against unfamiliar inputs",
+        f"{ood_sentence(ood)} This is the {ood['model']} model, on"
+        f" {counted(ood['rows'], 'unfamiliar row')}.",
+        Axis(f"{ood['score'].replace('_', ' ')} (nats)", "log"),
+        Axis("share of rows", "share", (0,)),
+        [
+            Series(name, style, _outline(counts, first, width), "area")
+            for (name, style), counts in zip(styles, both, strict=True)
+        ],
+    )
+
+
+def _by_logarithm(counts: Mapping[int, float], classes: int) -> dict[int, float]:
+    """The same rows in bins that are equally wide on a logarithmic axis."""
+    merged: dict[int, float] = {}
+    for number, rows in counts.items():
+        place = math.log(metrics.uncertainty_at(number, classes))
+        at = math.floor(place * metrics.UNCERTAINTY_BINS_PER_NAT)
+        merged[at] = merged.get(at, 0.0) + rows
+    return merged
+
+
+def _low_bin(counts: Mapping[int, float]) -> int:
+    """The surest hundredth of the rows would stretch the axis, and so joins this bin."""
+    least, sums = sum(counts.values()) / 100, itertools.accumulate(counts.values())
+    return next(number for number, below in zip(counts, sums, strict=True) if below >= least)
+
+
+def _outline(counts: Mapping[int, float], first: int, width: int) -> list[Point]:
+    merged: Counter[int] = Counter()
+    for number, rows in counts.items():
+        merged[max(number - first, 0) // width] += int(rows)
+
+    def edge(group: int) -> float:
+        return math.exp((first + group * width) / metrics.UNCERTAINTY_BINS_PER_NAT)
+
+    groups, total = range(min(merged), max(merged) + 1), merged.total()
+    tops = [(edge(group + side), merged[group] / total) for group in groups for side in (0, 1)]
+    return [(tops[0][0], 0.0), *tops, (tops[-1][0], 0.0)]

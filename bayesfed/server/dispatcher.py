@@ -1,0 +1,219 @@
+"""Asking many sites one thing over any Flower grid, while they come, go, stall and fail."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from bayesfed.errors import RunError, UserError
+from bayesfed.server.registry import NodeRegistry
+from bayesfed.settings import Settings
+from bayesfed.transport.base import Transport
+from bayesfed.wire import flower
+from bayesfed.wire.codec import plain_text
+from bayesfed.wire.jobs import DISK_FAULT, USER_MISTAKE
+from bayesfed.wire.records import MalformedError
+
+log = logging.getLogger("bayesfed")
+
+GRACE_SECONDS = 30.0
+"""How long a round that has its quorum still waits for a site that is not connected."""
+_TICK_SECONDS = 0.1
+_SUPERLINK_TICK_SECONDS = 0.5  # Each look costs two HTTP requests, and a reply takes seconds.
+_MOST_LOSSES = 20
+
+
+@dataclass
+class Request:
+    """`make` gives a site's message. `take` uses its reply, and is False to ask it again."""
+
+    kind: str
+    title: str
+    make: Callable[[str], RecordDict]
+    take: Callable[[str, RecordDict], bool]
+    waiting: dict[str, None]
+    flying: dict[str, tuple[str, int]] = field(default_factory=dict)
+    answered: set[str] = field(default_factory=set)
+    failed: dict[str, str] = field(default_factory=dict)
+    asked_at: dict[str, int] = field(default_factory=dict)
+    losses: Counter[str] = field(default_factory=Counter)
+    mistakes: int = 0
+
+
+class Dispatcher:
+    """Each site's reply is taken once. One that comes after its exchange is never read."""
+
+    def __init__(
+        self, grid: Grid, registry: NodeRegistry, settings: Settings, simulation: bool
+    ) -> None:
+        self._grid, self.registry, self._settings = grid, registry, settings
+        self._ours = grid if isinstance(grid, Transport) else None
+        self._simulation = simulation
+        self.bytes_sent = self.bytes_received = 0
+        self.missed: set[str] = set()
+        """The sites that some exchange has gone on without."""
+
+    def quorum(self, asked: int) -> int:
+        return min(asked, self._settings.min_sites or math.ceil(asked / 2))
+
+    def gather(self, enough: Callable[[], bool], seconds: float) -> None:
+        """Greet nodes until there are `enough`. The time runs out only between greetings."""
+        registry, began = self.registry, time.monotonic()
+        while True:
+            registry.look()
+            for reply in self._pull(registry.greetings):
+                if reply.metadata.reply_to_message_id in registry.greetings:
+                    registry.hear(reply)
+            patience = max(seconds, self._settings.round_timeout) if registry.greetings else seconds
+            if enough() or time.monotonic() - began > patience:
+                return
+            self._wait()
+
+    def exchange(
+        self,
+        kind: str,
+        title: str,
+        sites: Iterable[str],
+        make: Callable[[str], RecordDict],
+        take: Callable[[str, RecordDict], bool],
+    ) -> dict[str, str]:
+        """Ask `sites` in order, and return those with no usable reply, each with the reason."""
+        request = Request(kind, title, make, take, dict.fromkeys(sites))
+        everyone = list(request.waiting)
+        try:
+            self._run(request, self.quorum(len(everyone)))
+        finally:
+            if self._ours:
+                self._ours.cancel(request.flying)
+        absent = {
+            site: self._why(request, site) for site in sorted(set(everyone) - request.answered)
+        }
+        if request.mistakes == len(everyone):
+            raise UserError(f"site {min(absent)!r}: {absent[min(absent)]}")
+        self.require(title, len(everyone), absent)
+        self.missed.update(absent)
+        return absent
+
+    def require(self, title: str, asked: int, absent: Mapping[str, str]) -> None:
+        """Stop the run if too few of those `asked` are left."""
+        if asked - len(absent) < self.quorum(asked):
+            named = "; ".join(f"{site!r}: {why}" for site, why in list(absent.items())[:5])
+            raise RunError(
+                f"{title} needs {self.quorum(asked)} sites and has {asked - len(absent)} ({named})."
+                " Every finished round is kept: continue with --resume"
+            )
+
+    def _run(self, request: Request, need: int) -> None:
+        settings, registry = self._settings, self.registry
+        deadline, give_up = time.monotonic() + settings.round_timeout, math.inf
+        while True:
+            registry.look()
+            self._send(request)
+            for reply in self._pull([*request.flying, *registry.greetings]):
+                if reply.metadata.reply_to_message_id in request.flying:
+                    self._receive(request, reply)
+                    if self._ours and self._ours.window < math.inf:  # The rest were only queueing.
+                        deadline = time.monotonic() + settings.round_timeout
+                elif reply.metadata.reply_to_message_id in registry.greetings:
+                    self._greeted(request, reply)
+                del reply  # A large reply must not outlive its use.
+            now = time.monotonic()
+            if now > deadline or self._settled(request):
+                awaited = request.flying or request.waiting.keys() - registry.refused.keys()
+                hopeless = self._simulation and not awaited
+                if len(request.answered) >= need or hopeless or now > give_up:
+                    return
+                if give_up == math.inf:
+                    give_up = now + settings.quorum_wait
+                    log.warning(
+                        "%s has %d of the %d sites that it needs; waiting up to %g s",
+                        *(request.title, len(request.answered), need, settings.quorum_wait),
+                    )
+            if not self._ready(request):
+                self._wait()
+
+    def _settled(self, request: Request) -> bool:
+        """Whether no reply is on its way, and nobody is about to be asked."""
+        registry = self.registry
+        if any(site not in request.answered for site, _ in request.flying.values()):
+            return False
+        return all(
+            site not in registry.nodes
+            and not registry.greetings
+            and (site in registry.refused or registry.away_for(site) > GRACE_SECONDS)
+            for site in request.waiting
+        )
+
+    def _ready(self, request: Request) -> str | None:
+        """The next site to ask, if the grid has room."""
+        if self._ours and len(request.flying) >= self._ours.window:
+            return None
+        return next((site for site in request.waiting if site in self.registry.nodes), None)
+
+    def _send(self, request: Request) -> None:
+        while (site := self._ready(request)) is not None:
+            del request.waiting[site]
+            content, node = request.make(site), self.registry.nodes[site]
+            content["plan"] = self.registry.plan_record
+            self.bytes_sent += flower.payload_bytes(content)
+            message = flower.instruction(content, node, request.kind, request.title)
+            (sent,) = self._grid.push_messages([message])
+            request.flying[sent], request.asked_at[site] = (site, node), node
+
+    def _receive(self, request: Request, reply: Message) -> None:
+        site, node = request.flying.pop(reply.metadata.reply_to_message_id)
+        if site in request.answered or (reply.has_error() and node != request.asked_at[site]):
+            return
+        if reply.has_error():
+            request.losses[site] += 1
+            if reply.error.code in flower.LOST and request.losses[site] <= _MOST_LOSSES:
+                self.registry.lose(node)
+                request.waiting[site] = None
+            else:
+                request.failed[site] = plain_text(reply.error.reason or "it failed")
+                if reply.error.code == DISK_FAULT and self._simulation:  # It is our disk too.
+                    raise RunError(f"site {site!r}: {request.failed[site]}")
+                if reply.error.code == USER_MISTAKE and self._simulation:
+                    request.mistakes += 1
+                elif reply.error.code == USER_MISTAKE and self._ours:
+                    self.registry.lose(node)  # Greeted again, a site that cannot work is refused.
+            return
+        self.bytes_received += flower.payload_bytes(reply.content)
+        try:
+            if request.take(site, reply.content):
+                request.answered.add(site)
+                request.waiting.pop(site, None)
+            else:
+                request.waiting[site] = None
+        except MalformedError as error:
+            request.failed[site] = plain_text(f"its reply was dropped: {error}")
+
+    def _greeted(self, request: Request, reply: Message) -> None:
+        """A site that has come back as a new node is asked again, whatever became of the old."""
+        self.registry.hear(reply)
+        for site, node in request.asked_at.items():
+            if self.registry.nodes.get(site, node) != node and site not in request.answered:
+                request.failed.pop(site, None)
+                request.waiting[site] = None
+
+    def _why(self, request: Request, site: str) -> str:
+        if site in self.registry.nodes:
+            silent = f"it did not answer within {self._settings.round_timeout:g} s"
+            return request.failed.get(site, silent)
+        return request.failed.get(site) or self.registry.refused.get(site, "it is not connected")
+
+    def _pull(self, ids: Iterable[str]) -> Iterable[Message]:
+        return self._grid.pull_messages(wanted) if (wanted := list(ids)) else ()
+
+    def _wait(self) -> None:
+        if self._ours:
+            self._ours.wait(_TICK_SECONDS)
+        else:
+            time.sleep(_TICK_SECONDS if self._simulation else _SUPERLINK_TICK_SECONDS)

@@ -1,0 +1,126 @@
+"""Which node is which site. A node's id is no identity, so each new node is asked its name."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from bayesfed.aggregation.admission import Admission
+from bayesfed.errors import UserError
+from bayesfed.names import check_site_name
+from bayesfed.transport.base import Transport
+from bayesfed.wire import flower
+from bayesfed.wire.checks import document, read_document
+from bayesfed.wire.codec import plain_text
+from bayesfed.wire.jobs import PROTOCOL
+from bayesfed.wire.plan import HELLO, Greeting, Hello, Plan
+from bayesfed.wire.records import MalformedError
+
+log = logging.getLogger("bayesfed")
+
+
+class NodeRegistry:
+    """A `strict` directory stops the run at a refusal, as nobody is there to put a site right."""
+
+    def __init__(self, grid: Grid, admission: Admission, plan: Plan, strict: bool) -> None:
+        self._grid, self._admission, self.strict = grid, admission, strict
+        self._ours = grid if isinstance(grid, Transport) else None
+        self.nodes: dict[str, int] = {}
+        self.refused: dict[str, str] = {}
+        self.greetings: dict[str, int] = {}
+        self._greeted: set[int] = set()
+        self._outdated: set[str] = set()
+        self._began, self._left = time.monotonic(), dict[str, float]()
+        self.plan, self.plan_record = plan, document(plan)
+        for site in admission.saved.ledger.sites if admission.saved else ():
+            if why := admission.barred(site):
+                self.refused[site] = why
+
+    def announce(self, plan: Plan) -> None:
+        """A site that was greeted before the schema was agreed has yet to try its data on it."""
+        if self.plan.data is None:
+            self._outdated = set(self.greetings)
+        self.plan, self.plan_record = plan, document(plan)
+
+    def look(self) -> None:
+        """Greet the nodes that are new, and forget those that have gone."""
+        present = set(self._grid.get_node_ids())
+        if gone := self._greeted - present:
+            for node in gone:
+                self.lose(node)
+        for node in present - self._greeted if self._ours else ():
+            name = self._ours and self._ours.site_name(node)
+            if name and (why := self._admission.barred(name)):  # The plan is not for its eyes.
+                self._greeted.add(node)
+                self.refuse(name, node, why)
+        if new := sorted(present - self._greeted):
+            content = RecordDict({"plan": self.plan_record})
+            ids = self._grid.push_messages([flower.instruction(content, n, HELLO) for n in new])
+            self.greetings |= dict(zip(ids, new, strict=True))
+            self._greeted.update(new)
+
+    def lose(self, node: int) -> None:
+        """If the node is still there after all, the next `look` greets it again."""
+        self._greeted.discard(node)
+        for site in [site for site, at in self.nodes.items() if at == node]:
+            del self.nodes[site]
+            self._left[site] = time.monotonic()
+
+    def away_for(self, site: str) -> float:
+        return time.monotonic() - self._left.get(site, self._began)
+
+    def hear(self, reply: Message) -> None:
+        """Take in the reply to a greeting."""
+        node = self.greetings.pop(reply.metadata.reply_to_message_id)
+        outdated = reply.metadata.reply_to_message_id in self._outdated
+        if outdated or (reply.has_error() and reply.error.code in flower.LOST):
+            self.lose(node)
+            return
+        vouched = self._ours.site_name(node) if self._ours else None
+        name = vouched or f"node {node}"
+        try:
+            if reply.has_error():
+                raise UserError(plain_text(reply.error.reason or "it failed"))
+            greeting = read_document(reply.content, "hello", Greeting)
+            name = vouched or check_site_name(greeting.name)
+            if greeting.protocol != PROTOCOL:
+                raise UserError(
+                    f"it speaks protocol {greeting.protocol} and the server {PROTOCOL}: give both"
+                    " the same release of bayesfed"
+                )
+            hello = read_document(reply.content, "hello", Hello)
+            if hello.name != name:
+                raise UserError("it calls itself by another site's name")
+            if hello.description is None:
+                raise UserError(plain_text(hello.refusal))
+            if name in self.nodes and self.plan.data is None and self._ours is None:
+                raise UserError(f"nodes {self.nodes[name]} and {node} both have that name")
+            self._admission.welcome(name, hello.description)
+        except (UserError, MalformedError) as error:
+            self.refuse(name, node, str(error))
+            return
+        if node in self._greeted:
+            if name in self.nodes and self._ours is None:
+                log.warning(
+                    "site %r has moved from node %d to %d: it restarted, or both have that name",
+                    *(name, self.nodes[name], node),
+                )
+            self.nodes[name] = node
+        self.refused.pop(name, None)
+
+    def refuse(self, site: str, node: int | None, reason: str) -> None:
+        if self.strict:
+            raise UserError(f"site {site!r} cannot take part: {reason}")
+        self.send_away(site, node, reason)
+
+    def send_away(self, site: str, node: int | None, reason: str) -> None:
+        reason = plain_text(reason)
+        log.warning("site %r cannot take part: %s", site, reason)
+        if site not in self.nodes:  # Else another node has borrowed the name of one that is here.
+            self.refused[site] = reason
+            self._admission.newcomers.pop(site, None)
+        if self._ours and node is not None:
+            self._ours.dismiss(node, reason)

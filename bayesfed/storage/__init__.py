@@ -1,0 +1,1 @@
+"""Files that survive a crash, and tensors kept within a memory budget."""

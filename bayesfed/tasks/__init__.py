@@ -1,1 +1,0 @@
-"""Data readers, partitions and models."""

@@ -1,0 +1,1 @@
+"""Solving the local problem on a site's rows."""

@@ -1,0 +1,1 @@
+"""The carriers of Flower messages."""

@@ -1,0 +1,1 @@
+"""A transport over one gRPC stream a site."""

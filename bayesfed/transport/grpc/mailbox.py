@@ -1,0 +1,184 @@
+"""The server's open questions and their answers, kept within a memory budget.
+
+A reply that does not fit the budget goes to disk, rather than making its sender wait: with
+back-pressure, one sender that stalled while holding the budget would stop all the others.
+"""
+
+import mmap
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from flwr.app import Error, Message, Metadata, RecordDict
+
+from bayesfed.errors import RunError
+from bayesfed.transport.grpc.frames import MemorySink
+from bayesfed.wire import codec, flower
+from bayesfed.wire.v1 import federation_pb2 as pb
+
+DEFAULT_REPLY_LIMIT = 16 * 2**20
+
+
+class Upload:
+    """One reply's body, in memory or in a nameless file that a crash cannot leave behind."""
+
+    def __init__(self, start: pb.Start, folder: Path, in_memory: bool) -> None:
+        self.reserved = start.size if in_memory else 0
+        self._size, self._manifest_size = start.size, start.manifest_size
+        self._folder = folder
+        self._memory = MemorySink(start.size) if in_memory else None
+        self._file: IO[bytes] | None = None
+        self._failure: OSError | None = None
+        self._open = True
+        self._lock = threading.Lock()
+
+    def write(self, chunk: memoryview) -> None:
+        with self._lock:
+            if self._memory is not None:
+                self._memory.write(chunk)
+            elif self._open and self._failure is None:
+                try:
+                    if self._file is None:
+                        self._folder.mkdir(parents=True, exist_ok=True)
+                        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                    self._file.write(chunk)
+                except OSError as error:
+                    self._failure = error
+
+    def read(self) -> RecordDict | Error:
+        """Decode the body. A full disk is the server's fault, not the site's, so it raises."""
+        try:
+            body = self._read_file() if self._memory is None else self._memory.body
+        except OSError as error:
+            raise RunError(f"cannot keep a reply in {self._folder}: {error.strerror}") from error
+        try:
+            return codec.unpack(body, self._manifest_size)
+        except codec.WireError as error:
+            return Error(flower.REPLY_UNAVAILABLE, f"the reply is malformed: {error}")
+
+    def _read_file(self) -> memoryview:
+        if self._failure is not None:
+            raise self._failure
+        assert self._file is not None
+        self._file.flush()
+        return memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
+
+    def close(self) -> None:
+        """Let go of the body. Whatever is still to come is thrown away."""
+        with self._lock:
+            self._open, self._memory = False, None
+            if self._file is not None:
+                with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+                    self._file.close()
+
+
+@dataclass
+class _Question:
+    asked: Metadata
+    upload: Upload | None = None
+    error: Error | None = None
+
+
+class Mailbox:
+    """Matches replies to instructions: each is answered once, by the node that was asked."""
+
+    def __init__(self, memory_budget: int, spool: Path | None) -> None:
+        self.reply_limit = DEFAULT_REPLY_LIMIT
+        self._free = memory_budget
+        self._spool = spool or Path(tempfile.gettempdir())
+        self._waiting: dict[str, _Question] = {}
+        self._answered: dict[str, _Question] = {}
+        self._roused = False
+        self._changed = threading.Condition()
+
+    def expect(self, asked: Metadata) -> None:
+        with self._changed:
+            self._waiting[asked.message_id] = _Question(asked)
+
+    def open(self, node_id: int, start: pb.Start) -> Upload | None:
+        """Room for the reply that `start` announces, or None if it is unwanted or too large."""
+        with self._changed:
+            question = self._waiting.get(start.message_id)
+            if question is None or question.asked.dst_node_id != node_id:
+                return None
+            if start.size > self.reply_limit:
+                reason = f"the reply has {start.size:,} bytes; the limit is {self.reply_limit:,}"
+                self.fail(start.message_id, Error(flower.REPLY_UNAVAILABLE, reason))
+                return None
+            question.upload = Upload(start, self._spool, in_memory=start.size <= self._free)
+            self._free -= question.upload.reserved
+            return question.upload
+
+    def complete(self, message_id: str) -> None:
+        """Make a reply ready to pull, unless it was cancelled while it arrived."""
+        with self._changed:
+            if question := self._waiting.pop(message_id, None):
+                self._answered[message_id] = question
+                self._changed.notify_all()
+
+    def fail(self, message_id: str, error: Error) -> None:
+        """Answer with `error`, unless the instruction is already answered or cancelled."""
+        with self._changed:
+            if question := self._waiting.get(message_id):
+                self._release(question)
+                question.error = error
+                self.complete(message_id)
+
+    def fail_node(self, node_id: int, error: Error) -> None:
+        with self._changed:
+            for message_id, question in list(self._waiting.items()):
+                if question.asked.dst_node_id == node_id:
+                    self.fail(message_id, error)
+
+    def take(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        """The replies that are ready now, each loaded only when the caller asks for it."""
+        with self._changed:
+            ready = [message_id for message_id in message_ids if message_id in self._answered]
+        return filter(None, map(self._take, ready))
+
+    def _take(self, message_id: str) -> Message | None:
+        with self._changed:
+            question = self._answered.pop(message_id, None)
+        if question is None:
+            return None
+        try:
+            body = question.error if question.upload is None else question.upload.read()
+            assert body is not None
+            return flower.reply(question.asked, body)
+        finally:
+            self._release(question)
+
+    def cancel(self, message_ids: Iterable[str]) -> None:
+        with self._changed:
+            for message_id in message_ids:
+                for questions in (self._waiting, self._answered):
+                    if question := questions.pop(message_id, None):
+                        self._release(question)
+
+    def clear(self) -> None:
+        with self._changed:
+            self.cancel([*self._waiting, *self._answered])
+
+    def _release(self, question: _Question) -> None:
+        with self._changed:
+            if question.upload is not None:
+                question.upload.close()
+                self._free += question.upload.reserved
+                question.upload = None
+
+    def rouse(self) -> None:
+        """End the current `wait`, or the next if there is none, so that no change is missed."""
+        with self._changed:
+            self._roused = True
+            self._changed.notify_all()
+
+    def wait(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._answered or self._roused, min(timeout, threading.TIMEOUT_MAX)
+            )
+            self._roused = False
