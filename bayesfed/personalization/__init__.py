@@ -13,7 +13,7 @@ from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.spread import offset_variances
 from bayesfed.training.trainer import DivergedError
 
-__all__ = ["Candidate", "PersonalizationContext", "Personal", "can_train", "personalise"]
+__all__ = ["Candidate", "Personal", "PersonalizationContext", "can_train", "personalise"]
 
 
 def can_train(context: PersonalizationContext) -> bool:

@@ -74,7 +74,7 @@ class LocalGrid(Transport):
             self._start(workers, context, fork=on_cpu and alone and sys.platform == "linux")
 
     def _start(self, workers: int, context: RunContext, fork: bool) -> None:
-        context = (
+        starter = (
             multiprocessing.get_starter("fork") if fork else multiprocessing.get_context("spawn")
         )
         pipes = []
