@@ -49,7 +49,7 @@ class Judge:
         self._runtime.follow(plan_of(saved))
         weights = Weights.from_packed(self._checkpoint.store(0, saved)[GLOBAL])
         sampler = Sampler(self._runtime.network, weights, 1, 0)
-        readout = Readout(noise_variance=saved.ledger.noise_variance)
+        readout = Readout(noise_variance=saved.state.noise_variance)
         nll = metrics.figures(score(sampler, readout, self._held))["nll"]
         if nll < self.nll:
             self.nll, self.round, self._best = nll, line["round"], (sampler, readout)

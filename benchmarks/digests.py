@@ -102,6 +102,8 @@ def _write_tables(folder: Path) -> None:
 
 def _leaves(value: Any, path: str) -> dict[str, str]:
     """Each scalar of a document under its path, so that a difference can be named."""
+    if path.endswith("/derived"):  # It is a set of keys.
+        value = dict.fromkeys(value, True)
     if not isinstance(value, dict | list):
         return {path: repr(value)}
     leaves: dict[str, str] = {}

@@ -29,7 +29,7 @@ from torch import nn
 import bayesfed
 from bayesfed.optim import FusedIVON
 from bayesfed.transport.grpc.client import serve_site
-from bayesfed.transport.grpc.server import GrpcGrid
+from bayesfed.transport.grpc.server import GrpcTransport
 from bayesfed.wire import flower
 from benchmarks import harness
 
@@ -94,7 +94,7 @@ def idle_site(address: str, name: str) -> None:
 
 def empty(given: Any) -> Iterator[tuple[str, str]]:
     context, seconds = multiprocessing.get_context("spawn"), []
-    with GrpcGrid("127.0.0.1:0", None) as grid:
+    with GrpcTransport("127.0.0.1:0", None) as grid:
         for k in range(10):
             context.Process(target=idle_site, args=(grid.address, f"s{k}"), daemon=True).start()
         while len(nodes := grid.get_node_ids()) < 10:

@@ -1,16 +1,15 @@
 """Write docs/settings.md from the code; with --check, fail if it is out of date."""
 
 import sys
-import typing
 from pathlib import Path
 
-from bayesfed.settings import KEYS, Settings
+from bayesfed.settings.reading import built_in_keys
 
 PAGE = Path(__file__).with_name("settings.md")
 HEAD = """\
 # Settings
 
-<!-- Written by docs/generate.py from bayesfed/settings/keys.py. -->
+<!-- Written by docs/generate.py from the keys that the code declares. -->
 
 One set of keys serves the TOML file, the command line, `bayesfed.run` and `flwr run -c`. Values are
 scalars, so a list is text: `model.hidden=200,100`. The command line wins over the file, and a
@@ -29,21 +28,14 @@ Each key belongs to one of three parties:
 """
 
 
-def choices(annotation: object) -> list[str]:
-    if typing.get_origin(annotation) is typing.Literal:
-        return list(typing.get_args(annotation))
-    return [choice for part in typing.get_args(annotation) for choice in choices(part)]
-
-
 def page() -> str:
     lines = []
-    for field in Settings.model_fields.values():
-        key = KEYS[str(field.alias)]
+    for name, key in built_in_keys().items():
         default = str(key.default).lower() if isinstance(key.default, bool) else key.default
-        listed = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
+        listed = ", ".join(f"`{choice}`" for choice in key.choices)
         meaning = f"{key.text} One of {listed}." if listed else key.text
         shown = "" if default == "" else f"`{default}`"
-        lines.append(f"| `{field.alias}` | {shown} | {key.owner} | {meaning} |\n")
+        lines.append(f"| `{name}` | {shown} | {key.owner} | {meaning} |\n")
     return HEAD + "".join(lines)
 
 

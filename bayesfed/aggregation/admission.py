@@ -7,12 +7,12 @@ import math
 from collections.abc import Collection, Mapping
 
 from bayesfed.aggregation.screening import implausible
-from bayesfed.aggregation.state import Member
+from bayesfed.aggregation.state import Member, ServerState
 from bayesfed.data.schema import Description
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name
-from bayesfed.server.checkpoint import Manifest
 from bayesfed.settings import Settings
+from bayesfed.wire.jobs import PROTOCOL, Greeting
 
 _MAGNITUDES = 1e6
 """How many times the largest of the other sites' a column's values may be."""
@@ -33,53 +33,72 @@ def read_roster(text: str) -> dict[str, int | None]:
 
 
 class Admission:
-    """`newcomers` have been welcomed, and join the ledger when the next round begins."""
+    """`newcomers` have been welcomed, and become members when the next round begins.
 
-    def __init__(self, settings: Settings, saved: Manifest | None, trusted: bool) -> None:
-        self.roster, self.saved = read_roster(settings.roster), saved
+    Sites that are `trusted` are not screened for their size or scale.
+    """
+
+    def __init__(self, settings: Settings, trusted: bool = False) -> None:
+        self.roster = read_roster(settings.roster)
         self._screens = not trusted and bool(settings.max_influence)
-        self.newcomers: dict[str, Description] = {}
+        self.newcomers: dict[str, Member] = {}
+        self.descriptions: dict[str, Description] = {}
+        """The newcomers' own, where they gave one."""
+        self.members: dict[str, Member] = {}
+        self._withdrawn: Collection[str] = ()
+        self._input_shape: tuple[int, ...] | None = None
+
+    def follow(
+        self,
+        state: ServerState,
+        withdrawn: Collection[str] = (),
+        input_shape: tuple[int, ...] | None = None,
+    ) -> None:
+        """From now on a site must fit in with this run."""
+        self.members, self._withdrawn, self._input_shape = state.sites, withdrawn, input_shape
 
     def barred(self, site: str) -> str | None:
         """Why this name may not take part, whatever its data."""
-        if self.saved is not None and site in self.saved.withdrawn:
+        if site in self._withdrawn:
             return "it has been withdrawn from this run"
         return "it is not on the roster" if self.roster and site not in self.roster else None
 
-    def welcome(self, site: str, description: Description) -> None:
+    def welcome(self, site: str, rows: int, description: Description | None = None) -> None:
         """Raise `UserError` with the reason if the site may not take part."""
         if why := self.barred(site):
             raise UserError(why)
-        if description.rows > (limit := self.roster.get(site) or description.rows):
-            raise UserError(f"it claims {description.rows:,} rows, and the roster allows {limit:,}")
-        if self.saved is None:
-            self.newcomers[site] = description
-            return
-        members = self.saved.ledger.sites
-        member = members.get(site)
-        if member and member.description == _digest(description):
+        if rows > (limit := self.roster.get(site) or rows):
+            raise UserError(f"it claims {rows:,} rows, and the roster allows {limit:,}")
+        member, digest = self.members.get(site), _digest(description) if description else ""
+        if member and member.description == digest:
             return
         if member and member.answered:
             raise UserError("its data is not what it was when the site joined")
-        if description.array and description.array.input_shape != self.saved.data.input_shape:
-            raise UserError(f"its inputs are not shaped {self.saved.data.input_shape}")
-        others = [other.rows for other in members.values() if other is not member]
-        if self._doubts(site) and (why := implausible(description.rows, others)):
+        array = description and description.array
+        if array and self._input_shape not in (None, array.input_shape):
+            raise UserError(f"its inputs are not shaped {self._input_shape}")
+        others = [other.rows for other in self.members.values() if other is not member]
+        if self._doubts(site) and (why := implausible(rows, others)):
             raise UserError(f"{why}{_REMEDY}")
         if member:  # Nothing of its earlier data is in the model, so it may put a wrong file right.
-            member.rows, member.description = description.rows, _digest(description)
+            member.rows, member.description = rows, digest
         else:
-            self.newcomers[site] = description
+            self.newcomers[site] = Member(rows=rows, description=digest)
+            self.descriptions |= {site: description} if description else {}
+
+    def forget(self, site: str) -> None:
+        self.newcomers.pop(site, None)
+        self.descriptions.pop(site, None)
 
     def outliers(self) -> dict[str, str]:
         """The sites at the opening that would own the weights or the scaling, with the reason."""
-        sizes = {site: _magnitudes(own) for site, own in self.newcomers.items()}
+        sizes = {site: _magnitudes(own) for site, own in self.descriptions.items()}
         found = {}
-        for site in filter(self._doubts, sorted(sizes)):
-            others = [other for other in sizes if other != site]
-            rows = [self.newcomers[other].rows for other in others]
+        for site in filter(self._doubts, sorted(self.newcomers)):
+            rows = [member.rows for other, member in self.newcomers.items() if other != site]
+            scales = [size for other, size in sizes.items() if other != site]
             why = implausible(self.newcomers[site].rows, rows)
-            if why := why or _out_of_scale(sizes[site], [sizes[other] for other in others]):
+            if why := why or _out_of_scale(sizes.get(site, {}), scales):
                 found[site] = f"{why}{_REMEDY}"
         return found
 
@@ -87,12 +106,24 @@ class Admission:
         return self._screens and not self.roster.get(site)
 
     def admit(self) -> dict[str, Member]:
-        members = {
-            site: Member(rows=description.rows, description=_digest(description))
-            for site, description in sorted(self.newcomers.items())
-        }
-        self.newcomers = {}
-        return members
+        """The newcomers, who are now members."""
+        joined, self.newcomers, self.descriptions = dict(sorted(self.newcomers.items())), {}, {}
+        self.members.update(joined)
+        return joined
+
+
+def check_release(greeting: Greeting, features: Collection[str] = ()) -> None:
+    """Refuse a site whose release cannot follow a run that uses these `features`."""
+    if greeting.protocol != PROTOCOL:
+        raise UserError(
+            f"it speaks protocol {greeting.protocol} and the server {PROTOCOL}: give both the same"
+            " release of bayesfed"
+        )
+    if lacking := sorted(set(features) - set(greeting.capabilities)):
+        raise UserError(
+            f"its release of bayesfed lacks what this run uses: {', '.join(lacking)}. Upgrade the"
+            " site, or run without that"
+        )
 
 
 def _magnitudes(description: Description) -> dict[str, float]:

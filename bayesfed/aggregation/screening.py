@@ -16,15 +16,20 @@ from torch import Tensor
 
 from bayesfed.posterior.gaussian import CHUNK, invert
 from bayesfed.posterior.weights import Weights
-from bayesfed.training.recipes import Tuning
+from bayesfed.settings import Resolved
 
 _FEWEST_PEERS = 3
-_MOST_PRECISION, _MOST_EXACT_PRECISION = 1e20, 1e28
-_MOST_RESIDUAL = 1e40
+"""Fewer have no median that one of them cannot move."""
+_MOST_PRECISION, _MOST_EXACT_PRECISION, _MOST_RESIDUAL = 1e20, 1e28, 1e40
+"""Beyond any data, and low enough that sums over sites stay finite in float32 and float64."""
 _FAR = 5
+"""An exact solver's optimum, and a buffer, differ between honest sites by more than steps do."""
 _STEADY_ROWS = 300
+"""With fewer rows an estimate of the curvature is noisy, and is allowed more."""
 _PLAUSIBLE_ROWS = 1000
+"""Honest sites differ in size by two orders of magnitude or so, and seldom by three."""
 _ONE_ROWS_NATS = 5
+"""What one hard row can add to an honest site's curve."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,11 @@ def rms_distance(first: Tensor, second: Tensor) -> float:
     return _rms(map(torch.sub, first.split(CHUNK), second.split(CHUNK)))
 
 
-def screen(
-    stats: Mapping[str, UpdateStats], limit: float, start: Weights, tuning: Tuning
-) -> dict[str, str]:
-    """The sites to leave out of a round, each with the reason. A `limit` of 0 leaves out none."""
-    if not limit or not stats:
+def screen(stats: Mapping[str, UpdateStats], start: Weights, settings: Resolved) -> dict[str, str]:
+    """The sites to leave out of a round, each with the reason."""
+    if not (limit := settings.max_influence) or not stats:
         return {}
-    few, widest = len(stats) < _FEWEST_PEERS, limit / tuning.prior_precision**0.5
+    few, widest = len(stats) < _FEWEST_PEERS, limit / settings.prior_precision**0.5
     # A reply far vaguer than the prior is no yardstick for another.
     peers = [b for b in stats.values() if b.deviation <= widest] or list(stats.values())
 
@@ -86,7 +89,7 @@ def screen(
     deviation, by_row = usual(lambda b: b.deviation), usual(lambda b: b.deviation * b.ess**0.5)
     peak, residual = usual(lambda b: b.peak), usual(lambda b: b.residual)
     distance, drift = usual(lambda b: b.distance), usual(lambda b: b.drift)
-    rows, full = usual(lambda b: b.rows), tuning.family == "full"
+    rows, full = usual(lambda b: b.rows), settings.family == "full"
     # Near convergence any move is many times the median one, and harmless.
     size = _rms([start.gaussian.mean])
     buffer_size = _rms(_finite(values) for _, values in _statistics(start))
@@ -106,7 +109,7 @@ def screen(
         if b.deviation > max(limit * deviation, limit * by_row / b.ess**0.5, widest):
             return f"its spread is {b.deviation / deviation:.3g} times its peers'"
         # More rows mean more steps. Under an exact solver, fewer mean a noisier optimum.
-        far = max(b.rows / rows, 1 if tuning.family == "diagonal" else max(_FAR, rows / b.rows))
+        far = max(b.rows / rows, 1 if settings.family == "diagonal" else max(_FAR, rows / b.rows))
         if b.distance > max(far * limit * distance, size):
             return f"its mean moved by {b.distance:.3g}, and its peers' by {distance:.3g}"
         if b.drift > max(max(far, _FAR) * limit * drift, buffer_size):

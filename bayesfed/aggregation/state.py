@@ -1,15 +1,13 @@
-"""What a method knows of its federation, apart from the tensors on its shelf."""
+"""What the server knows of its federation, apart from the tensors in its store."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from pydantic import BaseModel, ConfigDict, Field
 
-from pydantic import BaseModel
-
-from bayesfed.posterior.weights import Layout
+from bayesfed.training.config import cosine
 
 _EXTENSION_RATE = 0.5
+"""Rounds added to a finished run start gently, so as not to throw away what it has reached."""
 
 
 class Member(BaseModel):
@@ -26,11 +24,13 @@ class Member(BaseModel):
 
 
 class ServerState(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     round: int = 0
     segments: list[int]
     """The last round of each cosine: the first is the horizon, and the others extend the run."""
-    noise_variance: float = 1.0
-    """In the standardised target's units."""
+    dispersion: float = Field(1.0, alias="noise_variance")
+    """The likelihood's, in the units of the encoded targets."""
     sites: dict[str, Member]
 
     @property
@@ -41,14 +41,4 @@ class ServerState(BaseModel):
         """The share of `lr` that a round uses."""
         start = max((end for end in self.segments if end < round_), default=0)
         end = min(end for end in self.segments if end >= round_)
-        top = _EXTENSION_RATE if start else 1.0
-        return top * (1 + math.cos(math.pi * (round_ - 1 - start) / (end - start))) / 2
-
-
-@dataclass(frozen=True)
-class Task:
-    """What is being trained."""
-
-    layout: Layout
-    regression: bool = False
-    target_scale: float = 1.0
+        return cosine(_EXTENSION_RATE if start else 1.0, round_ - 1 - start, end - start)

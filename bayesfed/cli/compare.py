@@ -99,7 +99,7 @@ def _variants(options: list[str]) -> dict[str, dict[str, "Scalar"]]:
         own = gather(words)
         if odd := [key for key in own if key in ("seed", "method") or key.startswith("data.")]:
             raise UserError(f"--methods {text!r}: {odd[0]} cannot be one method's own key")
-        variants[" ".join([method, *words])] = own | {"method": method}
+        variants[" ".join([method, *words])] = own | gather([f"method={method}"])
     if not variants:
         raise UserError("--methods names no method")
     return variants

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -23,7 +23,8 @@ def predict(
     keys: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="coverage, device, or the file's conventions."
+            metavar="[KEY=VALUE]...",
+            help="coverage, device, the file's conventions, or your own likelihood.",
         ),
     ] = None,
     site: Annotated[str | None, typer.Option(help="Use this site's personal model.")] = None,
@@ -34,15 +35,16 @@ def predict(
     """Write a CSV of predictions with their uncertainty."""
     from bayesfed.inference.model import load
     from bayesfed.inference.writing import FILE_KEYS, write_predictions
-    from bayesfed.settings import gather, parse
+    from bayesfed.settings import gather
+    from bayesfed.settings.reading import unchecked
 
-    given = gather(keys or []) | ({} if coverage is None else {"coverage": coverage})
-    if odd := [key for key in given if key not in ("coverage", "device", "model.kind", *FILE_KEYS)]:
-        raise UserError(f"{odd[0]} was fixed in training, and has no effect on a prediction")
-    settings = parse(given)
-    factory = factory or (settings.model_kind if "model.kind" in given else None)
-    model = load(folder, site, factory=factory, device=str(given.get("device", "cpu")))
-    coverage = settings.coverage if "coverage" in given else None
+    given: dict[str, Any] = gather(keys or []) | (
+        {} if coverage is None else {"coverage": coverage}
+    )
+    here = {key: given.pop(key) for key in ("coverage", "device", *FILE_KEYS) if key in given}
+    settings = unchecked(here)
+    model = load(folder, site, factory=factory, device=str(here.get("device", "cpu")), keys=given)
+    coverage = settings.coverage if "coverage" in here else None
     if out is not None and out.exists() and file.exists() and out.samefile(file):
         raise UserError(f"--out {out} is the input, which would be lost")
     with _output(out) as stream:

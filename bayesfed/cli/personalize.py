@@ -37,15 +37,15 @@ def personalize(
     if sweep and out:
         raise UserError("--sweep writes no model, so leave out --out")
     given = gather([*(keys or []), *([f"model.kind={factory}"] if factory else [])])
-    revisit = SavedSite(folder, site, given)
+    saved = SavedSite(folder, site, given)
     if sweep:
-        _print_sweep(revisit.sweep())
+        _print_sweep(saved.sweep())
         return
-    done = revisit.personalise(out)
+    done = saved.personalize(out)
     strength = "" if done.result.strength is None else f", strength {done.result.strength:.4g}"
     chosen = done.result.personalizer
     chosen = "the global model" if chosen == "none" else f"the personaliser {chosen}{strength}"
-    print(f"Site {revisit.site!r} now has {chosen}, in {done.folder}")
+    print(f"Site {saved.site!r} now has {chosen}, in {done.folder}")
     if done.earlier:
         print(f"Its earlier model is in {done.earlier}")
     for note in done.result.notes:

@@ -47,7 +47,7 @@ def server(
     resume: Resume = False,
     insecure: Insecure = False,
 ) -> None:
-    """Hold a federation whose sites are `bayesfed client` processes."""
+    """Serve a federation whose sites are `bayesfed client` processes."""
     from bayesfed.cli.display import progress, show_summary
     from bayesfed.settings import gather
 
@@ -77,19 +77,22 @@ def client(
     ] = False,
     insecure: Insecure = False,
     simulation: Annotated[bool, typer.Option("--simulation", hidden=True)] = False,
+    objects: Annotated[int, typer.Option(hidden=True)] = 0,
 ) -> None:
     """Take part in a federation as one site."""
+    packed = sys.stdin.buffer.read(objects) if objects else b""  # from the `grpc` engine
     if simulation:
         threading.Thread(target=_end_with_input, daemon=True).start()
     if not check and not (server and name and state):
         raise UserError("give --server, --name and --state, or else --check")
     from bayesfed.cli.display import progress, show_summary
     from bayesfed.client import process
+    from bayesfed.engines import handover
     from bayesfed.inference.saved import SUMMARY
     from bayesfed.settings import gather
     from bayesfed.transport.grpc.client import UnreachableError
 
-    own = gather(keys or [])
+    own = gather(keys or []) | (handover.unpack(packed) if packed else {})
     if check or state is None:
         print(process.preview(own, name or "site-000"))
         return

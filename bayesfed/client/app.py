@@ -14,21 +14,19 @@ from bayesfed.client.site import Site, client_app
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name, folder_name
 from bayesfed.settings import Scalar, parse
+from bayesfed.settings.flower_app import CAST
 from bayesfed.settings.reading import anchored, read_config
 from bayesfed.storage.files import exclusive, read_json
 from bayesfed.wire import flower
 
 log = logging.getLogger("bayesfed")
 
-CAST = Path("checkpoint", "simulation.json")
-"""In a simulation's folder: the run's keys, and the site that each node plays."""
-
 _NOT_OURS = ("partition-id", "num-partitions")
 
 
 class _Deployed(Site):
     def handle(self, message: Message) -> Message:
-        with exclusive(self.state.folder, "site"):
+        with exclusive(self.folder.path, "site"):
             reply = super().handle(message)
         if self.refused:  # The server may have been told only to look here.
             log.error("site %r: %s", self.name, self.refused)

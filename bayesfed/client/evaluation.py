@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -11,13 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bayesfed.client import review
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.data.rows import Rows
 from bayesfed.data.sources import Partitioned
-from bayesfed.evaluation import conformal, metrics
-from bayesfed.evaluation.metrics import Tally
-from bayesfed.evaluation.sampler import Normal, Predictive, Sampler
+from bayesfed.errors import UserError
+from bayesfed.evaluation import conformal, ood
+from bayesfed.evaluation.sampler import Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, score
 from bayesfed.inference.saved import (
     ALONE,
@@ -29,13 +29,13 @@ from bayesfed.inference.saved import (
     read_posterior,
 )
 from bayesfed.models.network import Network
-from bayesfed.personalization import Candidate
-from bayesfed.personalization.context import QUICK_SAMPLES
-from bayesfed.personalization.projection import STEPS, blend
+from bayesfed.personalization.context import QUICK_SAMPLES, Candidate
+from bayesfed.personalization.projection import STEPS, Projection, blend
 from bayesfed.posterior.weights import Weights
 from bayesfed.report import try_report
 from bayesfed.seeds import generator
 from bayesfed.storage.files import write_json
+from bayesfed.tallies import Tally, add
 from bayesfed.wire.plan import Closing, Evaluation, Plan, Result
 from bayesfed.wire.summary import site_entry
 
@@ -43,34 +43,52 @@ _COMMON_ROWS = 10_000
 """Rows of the common test set that all sites score between them; each takes 100 to 2,000."""
 _SWEEP_ROWS = 4000
 """The same for each step of the projection's sweep."""
+_SIMULATED_OOD_ROWS = 2000
+"""And for the unfamiliar rows of a simulation."""
+
+log = logging.getLogger("bayesfed")
 
 
-def appraisal(site: str, runtime: SiteRuntime, folder: Path, sites: int) -> Evaluation:
+def evaluate(
+    site: str, runtime: SiteRuntime, folder: Path, plan: Plan, result: Result, closing: Closing
+) -> Evaluation:
+    """Count, and write the site's own summary and report, in the shape of a run's with one site."""
+    counts = _counts(site, runtime, folder, plan.sites)
+    entry = site_entry(len(runtime.rows(site).train), result, counts)
+    summary = {"method": runtime.method.name, "rounds": runtime.settings.rounds, "site": site}
+    summary |= {"global": entry["global"], "personal": entry["personal"], "sites": {site: entry}}
+    details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
+    if closing.diagnostics is not None:
+        summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in closing.diagnostics]
+    details["validation"] = closing.validation
+    if figures := ood.figures(counts.unfamiliar, counts.personal):
+        summary["ood"], details["unfamiliar"] = figures | {"model": "personal"}, counts.unfamiliar
+    write_json(folder / DETAILS, details)
+    write_json(folder / SUMMARY, summary)
+    try_report(folder)
+    return counts
+
+
+def _counts(site: str, runtime: SiteRuntime, folder: Path, sites: int) -> Evaluation:
     """Of the models in `folder`: the personal one and, where there are such, the others."""
     files = {"shared": GLOBAL, "personal": POSTERIOR, "alone": ALONE}
     models = {r: read_posterior(folder / f) for r, f in files.items() if (folder / f).exists()}
     settings, network = runtime.settings, runtime.network
-    samplers = {
-        role: Sampler(network, weights, settings.samples, settings.seed)
-        for role, (weights, _, _) in models.items()
-    }
+    samplers = {role: runtime.sampler(weights) for role, (weights, _, _) in models.items()}
     cards = {role: model[2] for role, model in models.items()}
     tallies: dict[str, list[Tally]] = {role: [] for role in (*models, "differences")}
-    scale = network.schema.target_scale
     # A personaliser may keep another model's weights, and then their draws serve both.
     twins = {r: next(o for o in models if _same(models[o][0], models[r][0])) for r in models}
     test = runtime.rows(site).test
     for inputs, targets in test.blocks(most=samplers["personal"].block_rows):
         by_row, draws = {}, {r: samplers[r].draws(inputs) for r in dict.fromkeys(twins.values())}
         for role, card in cards.items():
-            predictive = draws[twins[role]].predictive(card.readout)
+            predictive = network.likelihood.predictive(draws[twins[role]], card.readout)
             limit = conformal.threshold(card.calibration, settings.coverage)
-            tallies[role].append(
-                metrics.count_in_detail(predictive, targets, scale, limit, settings.coverage)
-            )
-            by_row[role] = _by_row(predictive, targets, scale)
+            tallies[role].append(predictive.count_in_detail(targets, limit, settings.coverage))
+            by_row[role] = predictive.by_row(targets)
         tallies["differences"].append(_differences(by_row))
-    counts = {role: metrics.add(blocks) for role, blocks in tallies.items()}
+    counts = {role: add(blocks) for role, blocks in tallies.items()}
 
     common = common_rows(site, runtime, sites)
     if "shared" in models and (folder / LOCAL).exists():
@@ -84,8 +102,14 @@ def appraisal(site: str, runtime: SiteRuntime, folder: Path, sites: int) -> Eval
         counts["common"] = score(
             replace(samplers["personal"], samples=samples), cards["personal"].readout, common
         )
-    readout = cards["personal"].readout
-    counts["unfamiliar"] = review.count_unfamiliar(runtime, samplers["personal"], readout, sites)
+    if settings.data_ood:
+        most = (max(100, _SIMULATED_OOD_ROWS // sites),) if runtime.simulation else ()
+        try:
+            counts["unfamiliar"] = ood.count(
+                samplers["personal"], cards["personal"].readout, settings, *most
+            )
+        except UserError as error:  # The file has changed since its check, which costs only this.
+            log.warning("%s", error)
     return Evaluation(**counts)
 
 
@@ -97,12 +121,12 @@ def _same(first: Weights, second: Weights) -> bool:
 @lru_cache(maxsize=1)
 def _common_test(source: Partitioned, network: Network) -> Rows | None:
     """Without a test file this reads every site's share, so the sites of a process do it once."""
-    return source.common_test(network.schema)
+    return source.common_test(network.schema, network.likelihood)
 
 
 def common_rows(site: str, runtime: SiteRuntime, sites: int) -> Rows | None:
     """The site's own draw from the common test set, so that together they cover much of it."""
-    source = runtime.source(runtime.settings)
+    source = runtime.source
     if not isinstance(source, Partitioned) or not (common := _common_test(source, runtime.network)):
         return None
     size = min(2000, max(100, _COMMON_ROWS // sites))
@@ -127,20 +151,13 @@ def tradeoff(
     sets = {n: _some(r, size, source) for n, r in (("own", own), ("common", common)) if r}
     tally: Tally = {}
     for step, strength in enumerate(STEPS if sets else ()):
-        model = blend(shared, local, settings, strength)
+        model = blend(shared, local, Projection(settings).options.metric, strength)
         sampler = Sampler(runtime.network, model.weights, CURVE_SAMPLES, settings.seed)
         for name, rows in sets.items():
             counts = score(sampler, model.readout, rows)
             figures = [figure for figure in ("rows", "nll", "correct") if figure in counts]
             tally |= {f"{name}-{figure}.{step}": counts[figure] for figure in figures}
     return tally
-
-
-def _by_row(predictive: Predictive, targets: Tensor, scale: float) -> dict[str, Tensor]:
-    nll = predictive.nll(targets)
-    if isinstance(predictive, Normal):
-        return {"nll": nll, "squared-error": ((predictive.mean - targets) * scale).square()}
-    return {"nll": nll, "accuracy": (predictive.log_probabilities.argmax(1) == targets).double()}
 
 
 def _differences(by_row: Mapping[str, Mapping[str, Tensor]]) -> Tally:
@@ -153,29 +170,3 @@ def _differences(by_row: Mapping[str, Mapping[str, Tensor]]) -> Tally:
             tally |= {key: float(gap.sum()), f"{key}-2": float(gap.square().sum())}
         tally[f"{first}-{second}.rows"] = float(len(gap))
     return tally
-
-
-def write_summary(
-    folder: Path,
-    site: str,
-    plan: Plan,
-    rows: int,
-    result: Result,
-    counts: Evaluation,
-    closing: Closing,
-) -> None:
-    """The site's own summary, in the shape of a run's with one site."""
-    entry = site_entry(rows, result, counts)
-    summary = {
-        "method": plan.settings["method"],
-        "rounds": plan.settings["rounds"],
-        "site": site,
-        "global": entry["global"],
-        "personal": entry["personal"],
-        "sites": {site: entry},
-    }
-    details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
-    review.add_findings(closing, counts, summary, details)
-    write_json(folder / DETAILS, details)
-    write_json(folder / SUMMARY, summary)
-    try_report(folder)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import filecmp
 import itertools
-import shutil
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from bayesfed.client import evaluation
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.errors import UserError
-from bayesfed.evaluation.metrics import Tally
 from bayesfed.inference.saved import (
     ALONE,
     DETAILS,
@@ -28,12 +25,15 @@ from bayesfed.inference.saved import (
     write_posterior,
 )
 from bayesfed.names import check_site_name, folder_name
-from bayesfed.personalization import Candidate, PersonalizationContext, fitting, personalise
-from bayesfed.personalization.keeping import keep
-from bayesfed.personalization.projection import projection
-from bayesfed.settings import KEYS, Scalar, parse
-from bayesfed.settings.keys import CLOSING_KEYS, OWN
-from bayesfed.storage.files import exclusive, read_json, replacing, write_json, writing
+from bayesfed.personalization.context import Candidate, PersonalizationContext
+from bayesfed.personalization.projection import Projection
+from bayesfed.personalization.site import fit_ends, keep, personalize
+from bayesfed.settings import Given, Scalar, Settings, parse
+from bayesfed.settings.code import OWN
+from bayesfed.settings.parts import PERSONALIZERS, outside_name
+from bayesfed.settings.sharing import for_sites
+from bayesfed.storage.files import copy, exclusive, read_json, write_json, writing
+from bayesfed.tallies import Tally
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Closing, Plan, Result
 
@@ -43,7 +43,7 @@ _GIVE_DATA = "give the site's data keys, such as data.path=FILE or the run's con
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Personalized:
     """`earlier` is where the model that the new one replaced has gone."""
 
     folder: Path
@@ -54,7 +54,7 @@ class Outcome:
 class SavedSite:
     """One site of a finished run. Any `data.` key among those `given` means that it has data."""
 
-    def __init__(self, path: Path, site: str | None, given: Mapping[str, Scalar]) -> None:
+    def __init__(self, path: Path, site: str | None, given: Given) -> None:
         if not path.exists():
             raise UserError(f"{path} does not exist")
         self._path, self._given = path, dict(given)
@@ -72,7 +72,7 @@ class SavedSite:
         entry = summary.get("sites", {}).get(self.site, {})
         return int(entry["rows"]) if entry.get("rounds_answered") else 0
 
-    def personalise(self, out: Path | None) -> Outcome:
+    def personalize(self, out: Path | None) -> Personalized:
         """Write the site's new model to `out`, or else in place of the one that it has."""
         target = out or self._home
         if target is None:
@@ -81,18 +81,18 @@ class SavedSite:
             raise UserError(f"--out {out} holds {taken[0]} already: choose another folder")
         make = self._fitted if self._has_data else self._projected
         with tempfile.TemporaryDirectory(prefix="bayesfed-") as scratch:
-            with writing(new := Path(scratch)):
-                shutil.copyfile(self._global, new / GLOBAL)
+            copy(self._global, (new := Path(scratch)) / GLOBAL)
             result = make(new)
             with exclusive(target, "site"), writing(target):
-                return Outcome(target, result, _install(new, target))
+                return Personalized(target, result, _install(new, target))
 
     def sweep(self) -> Tally:
         """The projection's figures: measured now if there is data, else those of the closing."""
         if self._has_data:
             runtime, context = self._context()
             context = context.with_select_rows() if context.exact else context
-            local = fitting.local(context, fitting.alone(context))
+            fit_ends(context)
+            local = context.ends()[1]
             own, common = (
                 runtime.rows(self.site).test,
                 evaluation.common_rows(self.site, runtime, 1),
@@ -128,7 +128,7 @@ class SavedSite:
             raise UserError(f"personalize={name} needs the site's rows: {_GIVE_DATA}")
         local, card = self._local()
         assert self._home is not None
-        model = projection(self._shared, local, parse(self._keys))
+        model = Projection(Settings.of(self._keys)).project(self._shared, local)
         update = {
             "settings": self._keys,
             "readout": model.readout,
@@ -140,10 +140,9 @@ class SavedSite:
         result = Result(personalizer=model.name, strength=model.strength, notes=[note])
         told = result.model_dump(exclude={"calibration"})
         write_json(folder / RESULT, told | {"tradeoff": self._stored_sweep()})
-        with writing(folder):
-            for name in (LOCAL, ALONE):
-                if (self._home / name).exists():
-                    shutil.copyfile(self._home / name, folder / name)
+        for name in (LOCAL, ALONE):
+            if (self._home / name).exists():
+                copy(self._home / name, folder / name)
         return result
 
     def _plan(self) -> Plan:
@@ -162,25 +161,18 @@ class SavedSite:
                 f" {len(rows.train):,}, so its held-back rows are no longer known: give the data"
                 " of the run, or give new rows a new --site"
             )
-        return runtime, PersonalizationContext(
-            *(self.site, runtime.settings, runtime.trainer, rows.train, rows.select, runtime.first),
-            shared=self._shared,
-            total_rows=self._card.rows or len(rows.train),
-            contributed=self._contributed,
-            offset_variances=self._card.offset_variances,
-        )
+        total = self._card.rows or len(rows.train)
+        context = runtime.context(self.site, self._shared, total, self._contributed)
+        context.offset_variances = self._card.offset_variances
+        return runtime, context
 
     def _fitted(self, folder: Path) -> Result:
         runtime, context = self._context()
-        mine = {"site": self.site, "contributed": self._contributed, "settings": self._keys}
-        card, held = self._card.model_copy(update=mine), runtime.rows(self.site).calibrate
-        result = keep(folder, personalise(context), card, runtime.network, runtime.settings, held)
-        counts, closing = (
-            evaluation.appraisal(self.site, runtime, folder, 1),
-            Closing(rows=card.rows),
+        card = self._card.model_copy(update={"settings": self._keys})
+        result = keep(*personalize(context), folder, card, runtime.rows(self.site).calibrate)
+        evaluation.evaluate(
+            self.site, runtime, folder, self._plan(), result, Closing(rows=card.rows)
         )
-        rows = len(context.train)
-        evaluation.write_summary(folder, self.site, self._plan(), rows, result, counts, closing)
         return result
 
 
@@ -201,23 +193,24 @@ def _find(path: Path, site: str | None) -> tuple[str, Path | None, Path]:
     raise UserError(f"{path} holds no global posterior: the run is unfinished, or was method=local")
 
 
-def _keys(
-    card: Card, given: Mapping[str, Scalar], took_part: bool, has_data: bool
-) -> dict[str, Scalar]:
+def _keys(card: Card, given: Given, took_part: bool, has_data: bool) -> dict[str, Scalar]:
     """The run's keys, with those laid over them that may still change."""
-    keys = {key: known.default for key, known in KEYS.items() if known.owner == "server"}
-    keys |= card.settings
+    keys = for_sites(parse({})) | card.settings
+    asked = parse(given)
+    shared = for_sites(asked)
     if any(key in given for key in _KNOBS):
         keys |= dict.fromkeys(_KNOBS, "auto")
-    for key, value in given.items():
-        if KEYS[key].owner != "server" or keys[key] == OWN:
+    for key in given:
+        if key not in shared or keys.get(key) == OWN:
             continue
-        value = parse({key: value}).for_sites()[key]
-        free = key.startswith(CLOSING_KEYS) and key != "logit-scale"
-        if free or (key.startswith("data.") and not (took_part and keys[key] != "")):
+        value = shared[key]
+        free = asked.known[key].closing and key != "logit-scale"
+        if free or (key.startswith("data.") and not (took_part and keys.get(key) != "")):
             keys[key] = value
-        elif value not in ("auto", keys[key]):
-            raise UserError(f"{key} was {keys[key]!r} in training, and cannot become {value!r} now")
+        elif value not in ("auto", keys.get(key)):
+            raise UserError(
+                f"{key} was {keys.get(key, 'auto')!r} in training, and cannot become {value!r} now"
+            )
     if given.get("personalize", "auto") == "auto":
         # A whole config.toml names every knob, and then only one that has been turned counts.
         turned = [key for key in given if key in _IMPLIES and keys[key] != "auto"]
@@ -225,7 +218,9 @@ def _keys(
             turned = [key for key in turned if keys[key] != card.settings.get(key)]
         rest = "auto" if has_data or "personalize" in given else "projection"
         keys["personalize"] = _IMPLIES[turned[-1]] if turned else rest
-    parse(keys)
+    Projection(Settings.of(keys))  # It refuses a λ beside a radius.
+    if not outside_name(keys["method"]):
+        PERSONALIZERS.named_by(Settings.of(keys)).check(Settings.of(keys))
     return keys
 
 
@@ -239,12 +234,10 @@ def _install(new: Path, target: Path) -> Path | None:
     for name in SITE_FILES:
         old, fresh = target / name, new / name
         if earlier and old.exists() and not (fresh.exists() and filecmp.cmp(old, fresh, False)):
-            with replacing(earlier / name) as partial:
-                shutil.copyfile(old, partial)
+            copy(old, earlier / name)
     for name in SITE_FILES:
         if (new / name).exists():
-            with replacing(target / name) as partial:
-                shutil.copyfile(new / name, partial)
+            copy(new / name, target / name)
         else:
             (target / name).unlink(missing_ok=True)
     return earlier

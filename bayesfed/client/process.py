@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
 from bayesfed.client.runtime import SiteRuntime
@@ -11,8 +10,8 @@ from bayesfed.client.site import Site, handler
 from bayesfed.data import tables
 from bayesfed.data.sources import open_source
 from bayesfed.errors import RunError, UserError
-from bayesfed.models.network import choose_device
-from bayesfed.settings import Scalar, parse
+from bayesfed.models.devices import choose_device
+from bayesfed.settings import Given, parse
 from bayesfed.storage.files import exclusive
 from bayesfed.transport.grpc.client import serve_site
 from bayesfed.transport.tls.credentials import tls_files
@@ -21,7 +20,7 @@ log = logging.getLogger("bayesfed")
 
 
 def serve(
-    own: Mapping[str, Scalar],
+    own: Given,
     server: str,
     name: str,
     state: Path,
@@ -34,7 +33,7 @@ def serve(
     if settings.data_path and not Path(settings.data_path).exists():
         raise UserError(f"data.path: {settings.data_path} does not exist")
     site = Site(name, SiteRuntime(own, simulation), state, resident=True)
-    site.state.check()
+    site.folder.check()
     with exclusive(state, "site"):
         try:
             serve_site(
@@ -50,14 +49,14 @@ def serve(
         except UserError as error:
             raise site.refused or error from None
         # A site that dials in for the goodbye alone has heard of no run, and may hold any.
-        if not site.state.has_model(site.run_id or site.state.check() or ""):
+        if not site.folder.has_model(site.run_id or site.folder.check() or ""):
             raise RunError(
                 f"the run at {server} ended before this site had its model; a site that took part"
                 " gets it if the operator resumes the run"
             )
 
 
-def preview(own: Mapping[str, Scalar], name: str) -> str:
+def preview(own: Given, name: str) -> str:
     """Read the site's data, and say what its greeting to a server would hold."""
     if "data.path" in own and "data.source" not in own:
         own = {**own, "data.source": "table"}

@@ -2,51 +2,31 @@
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Mapping
 
 import torch
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import RecordDict
 
+from bayesfed.data.rows import Rows
 from bayesfed.data.sources import SiteRows, Source, open_source
 from bayesfed.errors import UserError
 from bayesfed.evaluation import ood
-from bayesfed.models.network import Network, choose_device
+from bayesfed.evaluation.sampler import Sampler
+from bayesfed.models.devices import choose_device, thread_count
+from bayesfed.models.network import Network
+from bayesfed.personalization.context import Candidate, PersonalizationContext
 from bayesfed.posterior.weights import Weights
-from bayesfed.settings import Scalar, Settings
-from bayesfed.settings.reading import at_site
+from bayesfed.settings import Given, Resolved, Scalar, Settings
+from bayesfed.settings.parts import METHODS
+from bayesfed.settings.sharing import at_site
+from bayesfed.strategies import Method
 from bayesfed.training.trainer import Trainer
-from bayesfed.wire.checks import read_document
+from bayesfed.wire.checks import document_text, read_document
 from bayesfed.wire.plan import Plan
-
-ONLY_SIMULATED = "method=pooled needs every site's rows, so only `bayesfed run` has it"
-
-_WIDE_LAYER = 1024
-_MANY_WEIGHTS = 250_000
 
 
 class RefusalError(UserError):
     """A mistake whose message says nothing of the site's rows, so the server may be told."""
-
-
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def thread_count(settings: Settings, network: Network | None = None) -> int:
-    """One for a small model, which more would slow down; else this process's share of the cores.
-
-    Without the `network`, a model of the user's own counts as large.
-    """
-    if settings.model_kind in ("auto", "linear", "mlp", "cnn"):
-        small = max(map(int, settings.model_hidden.split(","))) <= _WIDE_LAYER
-    else:
-        sizes = [p.numel() for p in network.module.parameters()] if network else [_MANY_WEIGHTS]
-        small = sum(sizes) < _MANY_WEIGHTS
-    return settings.threads or (1 if small else max(1, cores() // (settings.workers or 1)))
 
 
 class SiteRuntime:
@@ -55,30 +35,31 @@ class SiteRuntime:
     In a `simulation` one person runs everything: errors are told whole, and rows may be pooled.
     """
 
-    settings: Settings
+    settings: Resolved
     network: Network
     trainer: Trainer
+    method: Method
     first: Weights
     """The network's seeded weights, from which every run starts."""
 
-    def __init__(self, own: Mapping[str, Scalar], simulation: bool = False) -> None:
+    def __init__(self, own: Given, simulation: bool = False, source: Source | None = None) -> None:
+        """`source` is the data of `own`, if this process has loaded it already."""
         self.own, self.simulation = dict(own), simulation
         self.lock = threading.RLock()
         self._plan: Plan | None = None
         self._read: tuple[object, Plan] | None = None
-        self._source: tuple[object, Source] | None = None
+        self._source = source
         self._rows: dict[str, SiteRows] = {}
 
-    def source(self, settings: Settings) -> Source:
-        key = [v for k, v in settings.keyed().items() if k == "seed" or k.startswith("data.")]
-        if self._source is None or self._source[0] != key:
-            self._source = key, open_source(settings)
-        return self._source[1]
+    @property
+    def source(self) -> Source:
+        if self._source is None:
+            self._source = open_source(self._followed)
+        return self._source
 
     def plan_in(self, content: RecordDict) -> Plan:
         """A message's plan. A table's is long, so the same text is read only once."""
-        record = content.get("plan")
-        text = record.get("json") if isinstance(record, ConfigRecord) else None
+        text = document_text(content, "plan")
         if self._read is None or self._read[0] != text:
             self._read = text, read_document(content, "plan", Plan)
         return self._read[1]
@@ -90,24 +71,50 @@ class SiteRuntime:
             return
         self._plan, self._rows = None, {}
         try:
-            self.settings = at_site(plan.settings, self.own)
+            settings = self._followed = at_site(plan.settings, self.own)
             torch.set_num_threads(1)
-            device = choose_device(self.settings.device)
+            device = choose_device(settings.device)
         except UserError as error:
             raise RefusalError(str(error)) from None
+        if self._source and _data_keys(self._source.settings) != _data_keys(settings):
+            self._source = None
         if plan.data is not None:
-            self.network = Network.build(self.settings, plan.data, device)
+            self.settings = settings.resolved({})
+            self.method = METHODS.named_by(settings)(self.settings)
+            self.network = Network.build(settings, plan.data, device)
             if self.network.fingerprint() != plan.fingerprint:
                 raise RefusalError(
                     "its model differs from the server's, in shape or in frozen weights"
                 )
-            torch.set_num_threads(thread_count(self.settings, self.network))
+            torch.set_num_threads(thread_count(settings, self.network.module))
             self.trainer, self.first = Trainer(self.network, self.settings), self.network.weights()
         if not self.simulation:  # There the server has checked it.
-            ood.check(self.settings, plan.data)
+            ood.check(settings, plan.data)
         self._plan = plan
 
     def rows(self, site: str) -> SiteRows:
         if site not in self._rows:
-            self._rows[site] = self.source(self.settings).rows(site, self.network.schema)
+            network = self.network
+            self._rows[site] = self.source.rows(site, network.schema, network.likelihood)
         return self._rows[site]
+
+    def sampler(self, weights: Weights) -> Sampler:
+        return Sampler(self.network, weights, self.settings.samples, self.settings.seed)
+
+    def context(
+        self, site: str, shared: Candidate, total_rows: int, contributed: int
+    ) -> PersonalizationContext:
+        rows = self.rows(site)
+        return PersonalizationContext(
+            *(site, self.settings, self.trainer, rows.train, rows.select, self.first),
+            *(shared, total_rows, contributed),
+        )
+
+    def pooled_rows(self) -> Rows:
+        if not self.simulation:
+            raise RefusalError("the method needs every site's rows, which only a simulation has")
+        return Rows.join([self.rows(site).train for site in self.source.site_names()])
+
+
+def _data_keys(settings: Settings) -> dict[str, Scalar]:
+    return {k: v for k, v in settings.keyed().items() if k == "seed" or k.startswith("data.")}

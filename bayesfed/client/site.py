@@ -9,22 +9,25 @@ from pathlib import Path
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from bayesfed.client import closing, rounds
+from bayesfed.client import closing
+from bayesfed.client.folder import SiteFolder
 from bayesfed.client.runtime import RefusalError, SiteRuntime
-from bayesfed.client.state import State
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.names import check_site_name
+from bayesfed.settings.sharing import capabilities
 from bayesfed.storage.files import WriteError
+from bayesfed.strategies import SiteRound
+from bayesfed.training.recipes import prior_of
 from bayesfed.training.trainer import DivergedError
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
-from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE
-from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, SURVEY, TRAIN, Greeting, Hello, Plan
+from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE, Greeting
+from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, SURVEY, TRAIN, Hello, Plan
 
 log = logging.getLogger("bayesfed")
 
 _MASKED = "the site's own log has the cause, which may quote its data"
-_CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, EVALUATE: closing.appraise}
+_CLOSING = {SURVEY: closing.survey, CLOSE: closing.close, EVALUATE: closing.evaluate}
 
 
 class Site:
@@ -37,7 +40,7 @@ class Site:
         self, name: str, runtime: SiteRuntime, folder: Path, resident: bool = False
     ) -> None:
         self.name, self.runtime = check_site_name(name), runtime
-        self.state = State(folder, name, resident)
+        self.folder = SiteFolder(folder, name, resident)
         self.refused: UserError | None = None
         self.run_id = ""
 
@@ -58,21 +61,44 @@ class Site:
         plan = self.runtime.plan_in(content)
         self.run_id = plan.run_id
         self.runtime.follow(plan)
-        self.state.claim(plan.run_id)
+        self.folder.claim(plan.run_id)
         if kind == TRAIN:
-            return rounds.train(self.name, self.runtime, self.state, content)
-        return _CLOSING[kind](closing.Ending.of(self.name, self.runtime, self.state, plan, content))
+            return self._train(content)
+        step = closing.ClosingStep(self.name, self.runtime, self.folder, plan, content)
+        return _CLOSING[kind](step)
+
+    def _train(self, content: RecordDict) -> RecordDict:
+        runtime, state = self.runtime, self.folder.state
+        method, own = runtime.method, runtime.rows(self.name)
+        job = read_document(content, "job", method.job_type)
+        rows = runtime.pooled_rows() if method.pools_rows else own.train
+        site = SiteRound(
+            content, job, prior_of(runtime.settings), runtime.trainer, rows, own.select
+        )
+        site.dual_copy = state.dual
+        if method.keeps_state:
+            site.state, site.kept_dispersion = (
+                state.read(job.committed) if job.committed else ({}, 1.0)
+            )
+        reply = method.answer(site)
+        if method.keeps_state:
+            dispersion = site.own_dispersion or site.job.dispersion
+            state.write(job.round, job.committed, site.state, dispersion)
+        return reply
 
     def _hello(self, content: RecordDict) -> RecordDict:
-        hello, self.refused = Hello(protocol=PROTOCOL, name=self.name), None
+        hello, self.refused = (
+            Hello(protocol=PROTOCOL, name=self.name, capabilities=capabilities()),
+            None,
+        )
         try:
             if (theirs := read_document(content, "plan", Greeting).protocol) != PROTOCOL:
                 raise RefusalError(f"it speaks protocol {PROTOCOL}, and the server {theirs}")
             plan = read_document(content, "plan", Plan)
             self.run_id = plan.run_id
-            self.state.check()
+            self.folder.check()
             self.runtime.follow(plan)
-            source = self.runtime.source(self.runtime.settings)
+            source = self.runtime.source
             hello = hello.model_copy(update={"description": source.describe(self.name)})
             if plan.data is not None:
                 self.runtime.rows(self.name)
@@ -80,7 +106,9 @@ class Site:
                 log.warning("site %r: %s", self.name, note)
         except UserError as error:
             self.refused = error
-            hello = Hello(protocol=PROTOCOL, name=self.name, refusal=self._told(error)[:4000])
+            hello = hello.model_copy(
+                update={"description": None, "refusal": self._told(error)[:4000]}
+            )
         return RecordDict({"hello": document(hello)})
 
     def _told(self, error: Exception) -> str:

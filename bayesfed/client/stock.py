@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import Message, RecordDict
@@ -13,17 +12,19 @@ from torch.optim import Optimizer
 from bayesfed.errors import UserError
 from bayesfed.optim import FusedIVON
 from bayesfed.optim.problem import trainable
-from bayesfed.optim.reference import pose, read_posterior
-from bayesfed.posterior.duals import cavity
-from bayesfed.posterior.gaussian import Gaussian, Natural
+from bayesfed.optim.reference import ReferenceIVON
+from bayesfed.posterior.gaussian import Natural
+from bayesfed.posterior.prior import ZeroPrior
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
-from bayesfed.storage.files import digest
-from bayesfed.training.trainer import Fit, first_posterior, local_problem, retrying
+from bayesfed.storage.tensors import digest
+from bayesfed.strategies import BayesADMM, FedIvon
+from bayesfed.strategies.admm import DualJob
+from bayesfed.strategies.site import Exchange
+from bayesfed.training.trainer import Fit, ivon_fit, local_problem, retrying
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
-from bayesfed.wire.jobs import PROTOCOL, Census, Job, Outcome
-from bayesfed.wire.records import decode, encode
+from bayesfed.wire.jobs import PROTOCOL, Census
 
 if TYPE_CHECKING:
     from ivon import IVON
@@ -56,54 +57,33 @@ def train_round(
     if "job" not in message.content:
         raise UserError("the server's strategy must be bayesfed's FedIvon or BayesADMM")
 
-    job = read_document(message.content, "job", Job)
+    job = read_document(message.content, "job", DualJob)
     layout = Layout({key: tuple(state[key].shape) for key in census.parameters})
-    start = Weights.from_named(decode(message.content.array_records["arrays"]), layout)
-    factor = _factor(job, start.gaussian, message.content)
-    if start.gaussian.is_point:
-        start = first_posterior(start, job)
+    solver = optimizer if isinstance(optimizer, FusedIVON) else ReferenceIVON(optimizer)
 
-    def attempt(job: Job) -> Fit:
-        problem = local_problem(job, start.gaussian, factor)
-        if isinstance(optimizer, FusedIVON):
-            optimizer.restart(problem)
-            posterior, diagnostics = optimizer.posterior, optimizer.diagnostics
-        else:
-            diagnostics = pose(optimizer, problem).diagnostics
-            posterior = partial(read_posterior, optimizer)
-        model.load_state_dict(start.buffers, strict=False)
-        with seeded(derive(job.seed, "modules"), state[census.parameters[0]].device):
-            loss = train(job.epochs)
-        if not optimizer.current_step:
-            raise UserError("train() took no step with the optimiser that train_round was given")
-        mean, precision = posterior()
-        now = model.state_dict()
-        buffers = {key: now[key].cpu() for key in census.buffers}
-        weights = Weights(Gaussian(mean.cpu(), precision.reciprocal().cpu()), buffers)
-        mean_loss = loss.item() if isinstance(loss, Tensor) else float(loss or 0.0)
-        shares = diagnostics()
-        return Fit(weights, mean_loss, shares["clipped"], shares["floored"])
+    class OwnLoop(Exchange):
+        """It has no copy of its dual, so the server always sends that."""
 
-    fit = retrying(job, attempt)
-    outcome = Outcome(
-        round=job.round,
-        loss=fit.loss,
-        clipped=fit.clipped,
-        floored=fit.floored,
-        retries=fit.retries,
-    )
-    arrays = encode(fit.weights.named(layout), job.half)
-    return flower.reply(
-        message.metadata, RecordDict({"arrays": arrays, "outcome": document(outcome)})
-    )
+        def _solve(self, start: Weights, factor: Natural) -> Fit:
+            def attempt(job: DualJob) -> Fit:
+                solver.restart(local_problem(job, start.gaussian, factor))
+                model.load_state_dict(start.buffers, strict=False)
+                with seeded(derive(job.seed, "modules"), state[census.parameters[0]].device):
+                    loss = train(job.epochs)
+                if not optimizer.current_step:
+                    raise UserError(
+                        "train() took no step with the optimiser that train_round was given"
+                    )
+                now = model.state_dict()
+                buffers = {key: now[key].to("cpu", copy=True) for key in census.buffers}
+                mean_loss = loss.item() if isinstance(loss, Tensor) else float(loss or 0.0)
+                return ivon_fit(solver, buffers, mean_loss)
 
+            return retrying(job, attempt)
 
-def _factor(job: Job, start: Gaussian, content: RecordDict) -> Natural:
-    """This site reports no copy of its dual, so the server always sends it."""
-    if not job.penalty or start.is_point:
-        return Natural.prior(job.prior_precision, start.mean, full=False)
-    dual = Natural(**decode(content.array_records["dual"])) if "dual" in content else None
-    return cavity(start, dual, job.penalty)
+    site: Any = OwnLoop(message.content, job, layout, ZeroPrior(job.prior_precision))
+    method = BayesADMM() if job.penalty else FedIvon()
+    return flower.reply(message.metadata, method.answer(site))
 
 
 def _census(state: dict[str, Any], optimizer: Optimizer, name: str, rows: int) -> Census:

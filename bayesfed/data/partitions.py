@@ -14,12 +14,13 @@ from bayesfed.errors import UserError
 from bayesfed.names import check_site_name
 from bayesfed.seeds import derive
 from bayesfed.settings import Settings
-from bayesfed.settings.keys import names_a_file
+from bayesfed.settings.code import names_a_file
 
 Index = NDArray[np.int64]
 
 DEFAULT_SITES = 4
 _MIN_ROWS = 10
+"""A smaller site has too few rows to hold any back."""
 
 
 def numbered_sites(settings: Settings) -> list[str]:

@@ -23,6 +23,7 @@ from bayesfed.data.schema import (
     channels,
 )
 from bayesfed.errors import UserError
+from bayesfed.likelihoods import Likelihood
 
 
 class Samples(Protocol):
@@ -38,7 +39,7 @@ class Samples(Protocol):
 
     def describe(self, train: Index) -> Description: ...
 
-    def encode(self, schema: Schema, train: Index) -> Rows: ...
+    def encode(self, schema: Schema, likelihood: Likelihood, train: Index) -> Rows: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,18 +61,18 @@ class TableSamples:
     def describe(self, train: Index) -> Description:
         return Description(rows=len(train), table=tables.describe(self.table, self.options, train))
 
-    def encode(self, schema: Schema, train: Index) -> Rows:
+    def encode(self, schema: Schema, likelihood: Likelihood, train: Index) -> Rows:
         if schema.table is None:
             raise UserError("this site has a table, and the run was not opened on tables")
         inputs = schema.table.encode(tables.conceal(self.table, self.options, train))
         return Rows.of(
-            torch.from_numpy(inputs), torch.tensor(schema.table.encode_target(self.table))
+            torch.from_numpy(inputs), likelihood.encode(schema.table.encode_target(self.table))
         )
 
 
 @dataclass(frozen=True, eq=False)
 class ArraySamples:
-    """Floating-point `labels` are a regression's targets; any others are classes."""
+    """Floating-point `labels` are amounts; any others are classes."""
 
     fetch: Callable[[Tensor], Inputs]
     labels: NDArray[Any]
@@ -87,12 +88,12 @@ class ArraySamples:
         return len(self.labels)
 
     @property
-    def regression(self) -> bool:
+    def numeric(self) -> bool:
         return self.labels.dtype.kind == "f"
 
     def strata(self) -> Index:
         """What a skewed split skews: the class, or the tenth in which a number lies."""
-        if self.regression:
+        if self.numeric:
             return np.searchsorted(np.quantile(self.labels, np.arange(1, 10) / 10), self.labels)
         return np.unique(self.labels, return_inverse=True)[1]
 
@@ -109,7 +110,7 @@ class ArraySamples:
         shape = tuple(parts(first)[0].shape[1:])
         labels: dict[str, int] = {}
         target = None
-        if self.regression:
+        if self.numeric:
             target = Moments(mean=[chosen.labels.mean()], variance=[chosen.labels.var()])
         else:
             labels = {str(label): 0 for label in np.unique(self.labels)}
@@ -137,14 +138,12 @@ class ArraySamples:
         variance = np.maximum(square - shift**2, 0)
         return Moments(mean=(origin.ravel() + shift).tolist(), variance=variance.tolist())
 
-    def encode(self, schema: Schema, train: Index) -> Rows:
-        targets: NDArray[Any]
-        if schema.task == "regression":
-            targets = (self.labels.astype(np.float64) - schema.target_mean) / schema.target_scale
-        else:
+    def encode(self, schema: Schema, likelihood: Likelihood, train: Index) -> Rows:
+        targets = self.labels
+        if schema.classes:
             index = {label: i for i, label in enumerate(schema.classes)}
             found, codes = np.unique(self.labels, return_inverse=True)
             if unknown := [str(label) for label in found if str(label) not in index]:
                 raise UserError(f"the class {unknown[0]!r} was at no site when the run opened")
             targets = np.array([index[str(label)] for label in found], dtype=np.int64)[codes]
-        return Rows(lambda at: schema.standardised(self.fetch(at)), torch.from_numpy(targets))
+        return Rows(lambda at: schema.standardised(self.fetch(at)), likelihood.encode(targets))

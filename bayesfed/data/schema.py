@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from bayesfed.data import tables
 from bayesfed.data.rows import Inputs
 from bayesfed.errors import UserError
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.settings import Settings
 
 MAX_CLASSES = 10_000
@@ -80,10 +81,6 @@ class Schema(_Frozen):
     target_scale: float = 1.0
     table: tables.TableSchema | None = None
 
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) or 1
-
     def standardised(self, raw: Inputs) -> Inputs:
         """Raw array inputs as the model takes them. Tables have an encoding of their own."""
         if not isinstance(raw, torch.Tensor):
@@ -124,8 +121,10 @@ def agree(descriptions: Mapping[str, Description], settings: Settings) -> Schema
         schema = Schema(**shared, input_shape=(len(table.features),), table=table)
     else:
         schema = _agree_arrays(arrays, [site.rows for site in sites.values()], settings)
-    if schema.task == "classification" and len(schema.classes) < 2:
+    if len(schema.classes) == 1:
         raise UserError(f"the sites' rows all have one class, {schema.classes}: nothing to learn")
+    if not likelihood_of(settings, schema).standardize:
+        return schema.model_copy(update={"target_mean": 0.0, "target_scale": 1.0})
     return schema
 
 

@@ -30,7 +30,7 @@ def shifted(
     if kind == "rotate":
         angle = 2 * math.pi * group / int(groups)
         return replace(samples, fetch=lambda at: _rotated(samples.fetch(at), angle))
-    if samples.regression:
+    if samples.numeric:
         raise UserError("data.shift=concept permutes labels, so it needs a classification")
     renamed = np.random.default_rng(derive(settings.seed, "concept", group)).permutation(classes)
     return replace(samples, labels=renamed[np.searchsorted(classes, samples.labels)])

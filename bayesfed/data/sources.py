@@ -23,9 +23,10 @@ from bayesfed.data.samples import ArraySamples, Samples, TableSamples
 from bayesfed.data.schema import Description, Schema, table_options
 from bayesfed.data.shifts import shifted
 from bayesfed.errors import BayesfedError, UserError
+from bayesfed.likelihoods import Likelihood
 from bayesfed.seeds import derive, generator, seeded
 from bayesfed.settings import Settings
-from bayesfed.settings.code import resolve
+from bayesfed.settings.code import DATA_ARGS, arguments, resolve
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class Source(ABC):
     def samples(self, site: str) -> tuple[Samples, Samples | None]:
         """The site's rows, and its test rows if they come separately."""
 
-    def common_test(self, schema: Schema) -> Rows | None:
+    def common_test(self, schema: Schema, likelihood: Likelihood) -> Rows | None:
         """Test rows that every party can have, in a seeded random order."""
         return None
 
@@ -60,16 +61,16 @@ class Source(ABC):
             uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
             return own.describe(uses.train)
 
-    def rows(self, site: str, schema: Schema) -> SiteRows:
+    def rows(self, site: str, schema: Schema, likelihood: Likelihood) -> SiteRows:
         own, test = self.samples(site)
         uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
-        encoded = own.encode(schema, uses.train)
+        encoded = own.encode(schema, likelihood, uses.train)
         train, select, calibrate, held_out = (
             encoded.take(torch.from_numpy(part))
             for part in (uses.train, uses.select, uses.calibrate, uses.test)
         )
         if test is not None:
-            held_out = test.encode(schema, uses.test)
+            held_out = test.encode(schema, likelihood, uses.test)
         return SiteRows(train, select, calibrate, held_out)
 
 
@@ -92,7 +93,7 @@ class Partitioned(Source):
         if test is not None:
             size = min(len(test), max(200, min(1000, 20_000 // len(self._shares))))
             seed = derive(self.settings.seed, "test draw", site)
-            if own.regression:
+            if own.numeric:
                 test = test.take(np.random.default_rng(seed).permutation(len(test))[:size])
             else:
                 test = test.take(matching_draw(test.labels, own.labels, size, seed))
@@ -112,11 +113,11 @@ class Partitioned(Source):
             )
         return names[int(number[0])]
 
-    def common_test(self, schema: Schema) -> Rows | None:
+    def common_test(self, schema: Schema, likelihood: Likelihood) -> Rows | None:
         if self._test is not None and self.settings.data_shift == "none":
-            rows = self._test.encode(schema, np.zeros(0, np.int64))
+            rows = self._test.encode(schema, likelihood, np.zeros(0, np.int64))
         else:
-            rows = Rows.join([self.rows(site, schema).test for site in self._shares])
+            rows = Rows.join([self.rows(site, schema, likelihood).test for site in self._shares])
         order = torch.randperm(len(rows), generator=generator(self.settings.seed, "test order"))
         return rows.take(order) if len(rows) else None
 
@@ -190,22 +191,28 @@ def open_source(settings: Settings) -> Source:
         return Partitioned(
             settings, *train_and_test((train, held_out) if held_out else train, settings)
         )
-    return _from_factory(settings, resolve("data.source", name))
+    return _from_factory(settings, resolve(settings, "data.source"))
 
 
-def _from_factory(settings: Settings, factory: Callable[..., Any]) -> Source:
+def _from_factory(settings: Settings, factory: Any) -> Source:
     """A factory is given `site` and `path` if it has parameters of those names."""
+    if not callable(factory):
+        return _from_data(settings, factory)
     parameters = inspect.signature(factory).parameters
-    given = {"path": settings.data_path} if "path" in parameters and settings.data_path else {}
+    given = arguments(settings, DATA_ARGS)
+    given |= {"path": settings.data_path} if "path" in parameters and settings.data_path else {}
     if "site" in parameters:
         return PerSite(settings, numbered_sites(settings), lambda site: factory(site=site, **given))
     with _calling(settings, ""):
-        made = factory(**given)
-        if not isinstance(made, Mapping):
-            return Partitioned(settings, *train_and_test(made, settings))
-    if set(made) == {"train", "test"}:
-        return Partitioned(settings, *train_and_test((made["train"], made["test"]), settings))
-    by_name = {str(site): data for site, data in made.items()}
+        return _from_data(settings, factory(**given))
+
+
+def _from_data(settings: Settings, data: Any) -> Source:
+    if not isinstance(data, Mapping):
+        return Partitioned(settings, *train_and_test(data, settings))
+    if set(data) == {"train", "test"}:
+        return Partitioned(settings, *train_and_test((data["train"], data["test"]), settings))
+    by_name = {str(site): own for site, own in data.items()}
     return PerSite(settings, sorted(by_name), by_name.__getitem__)
 
 

@@ -1,34 +1,41 @@
-"""The `grpc` engine's grids: one that sites dial into, and one that starts its own sites."""
+"""The `grpc` engine: a server that sites dial into, and one that starts its own sites."""
 
 from __future__ import annotations
 
+import json
 import logging
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+from bayesfed.engines import handover
 from bayesfed.errors import RunError
 from bayesfed.names import folder_name
-from bayesfed.server.opening import RunContext
+from bayesfed.server.context import RunContext
+from bayesfed.settings import Scalar
 from bayesfed.storage.files import writing
-from bayesfed.transport.grpc.server import GrpcGrid
+from bayesfed.transport.grpc.server import GrpcTransport
 from bayesfed.transport.tls.credentials import tls_files
 
 log = logging.getLogger("bayesfed")
 
 _RESTARTS = 20
+"""A site that is killed more often is short of memory, or the like."""
 
 
-def listening(context: RunContext, listen: str, insecure: bool) -> GrpcGrid:
-    """The grid of `bayesfed server`."""
+def listening(context: RunContext, listen: str, insecure: bool) -> GrpcTransport:
+    """The transport of `bayesfed server`."""
     tls, budget = tls_files(context.settings), context.settings.budget_bytes
-    grid = GrpcGrid(listen, tls, insecure, budget, context.folder / "checkpoint", log.warning)
-    log.info("listening on %s %s", grid.address, "with mutual TLS" if tls else "in plain text")
-    return grid
+    transport = GrpcTransport(
+        listen, tls, insecure, budget, context.folder.checkpoint.folder, log.warning
+    )
+    log.info("listening on %s %s", transport.address, "with mutual TLS" if tls else "in plain text")
+    return transport
 
 
-class LaunchedGrid(GrpcGrid):
+class GrpcEngine(GrpcTransport):
     """A server on loopback with one `bayesfed client` process a site.
 
     A site that is killed is started again. Each reads its standard input, and ends when this
@@ -37,14 +44,17 @@ class LaunchedGrid(GrpcGrid):
 
     def __init__(self, context: RunContext) -> None:
         assert context.sites is not None
-        budget = context.settings.budget_bytes
-        super().__init__(
-            "127.0.0.1:0", None, False, budget, context.folder / "checkpoint", log.warning
-        )
         own = {key: value for key, value in context.given.items() if not key.startswith("tls.")}
         own |= {"workers": len(context.sites)}
-        self._keys = [f'{key}="{value}"' for key, value in own.items()]
-        self._folder = context.folder.absolute() / "sites"
+        objects = context.settings.objects
+        self._objects = handover.pack(objects) if objects else b""
+        self._keys = [_argument(key, value) for key, value in own.items() if key not in objects]
+        self._keys += [f"--objects={len(self._objects)}"] if objects else []
+        budget = context.settings.budget_bytes
+        super().__init__(
+            "127.0.0.1:0", None, False, budget, context.folder.checkpoint.folder, log.warning
+        )
+        self._folder = context.folder.path.absolute() / "sites"
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._restarts: Counter[str] = Counter()
         log.info("starting %d site processes, which dial %s", len(context.sites), self.address)
@@ -65,9 +75,13 @@ class LaunchedGrid(GrpcGrid):
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
-                self._children[site] = subprocess.Popen(
+                child = self._children[site] = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
                 )
+        assert child.stdin is not None
+        with suppress(BrokenPipeError):  # `wait` will find that it has ended, and say why.
+            child.stdin.write(self._objects)
+            child.stdin.flush()
 
     def wait(self, timeout: float) -> None:
         super().wait(timeout)
@@ -92,7 +106,12 @@ class LaunchedGrid(GrpcGrid):
             _reap(child)
 
 
+def _argument(key: str, value: Scalar) -> str:
+    return f'{key}="{value}"' if isinstance(value, str) else f"{key}={json.dumps(value)}"
+
+
 def _reap(child: subprocess.Popen[bytes]) -> None:
     assert child.stdin is not None
-    child.stdin.close()
+    with suppress(BrokenPipeError):
+        child.stdin.close()
     child.wait()

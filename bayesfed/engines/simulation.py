@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -14,18 +13,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
 
-import tomli_w
+import tomlkit
 
-from bayesfed.client.runtime import cores
 from bayesfed.errors import RunError, UserError
 from bayesfed.inference.saved import SUMMARY
-from bayesfed.models.network import choose_device
-from bayesfed.server.loop import run_server
-from bayesfed.server.opening import RunContext
-from bayesfed.settings import Scalar
-from bayesfed.settings.flower_app import project
+from bayesfed.models.devices import choose_device, cores
+from bayesfed.server.context import RunContext, prepared
+from bayesfed.settings import Given, Scalar
+from bayesfed.settings.flower_app import FAILURE, project
+from bayesfed.storage.files import read_json
 
 _RAY_CONFIG = "ray_bootstrap_config.yaml"
 _QUIET = {
@@ -37,11 +34,10 @@ _QUIET = {
     "PYTHONUNBUFFERED": "1",
 }
 _START_SECONDS, _STOP_SECONDS = 120.0, 30.0
-_OUR_ERROR = re.compile(r"^bayesfed\.[\w.]+\.(\w+Error): (.*)")
 
 
 def simulate(
-    given: Mapping[str, Scalar],
+    given: Given,
     out: Path,
     resume: bool,
     federation: Sequence[str],
@@ -50,44 +46,36 @@ def simulate(
     """`federation` goes to `flwr run --federation-config`, and `show` gets Flower's output."""
     if importlib.util.find_spec("ray") is None:
         raise UserError("a simulation needs Ray: install bayesfed with its `simulation` extra")
-    if (context := _rehearse(given, out, resume)) is None:
-        return
+    with prepared(
+        given, out, resume, simulation=True
+    ) as context:  # Mistakes show before Ray starts.
+        if context.finished:
+            show(f"the run in {out} has finished already\n")
+            return
     before = _summarised(out)
     with tempfile.TemporaryDirectory(prefix="bayesfed-") as name:
-        app, home = Path(name, "app"), Path(name, "home")
+        app, home, failure = (Path(name, part) for part in ("app", "home", "failure.json"))
         app.mkdir()
-        (app / "config.toml").write_text(tomli_w.dumps(dict(given)), encoding="utf-8")
+        (app / "config.toml").write_text(tomlkit.dumps(dict(given)), encoding="utf-8")
         values: dict[str, Scalar] = {"config": "config.toml", "out": str(out.absolute())}
-        text = project("simulation", ["config.toml"], values | {"resume": resume})
+        text = project(
+            "simulation", ["config.toml"], values | {"resume": resume, FAILURE: str(failure)}
+        )
         (app / "pyproject.toml").write_text(text, encoding="utf-8")
         with superlink(home, "--simulation") as environment:
             command = ["flwr", "run", str(app), "--stream"]
             for setting in (*_resources(context), *federation):
                 command += ["--federation-config", setting]
             _follow(command, environment, show)
+        if failure.exists():
+            told = read_json(failure)
+            raise (UserError if told["mistake"] else RunError)(told["message"])
     if _summarised(out) == before:
         raise RunError("the simulation ended early; Flower's output above has the cause")
 
 
 def _summarised(out: Path) -> int | None:
     return (out / SUMMARY).stat().st_mtime_ns if (out / SUMMARY).exists() else None
-
-
-class _Rehearsed(Exception):
-    pass
-
-
-def _rehearse(given: Mapping[str, Scalar], out: Path, resume: bool) -> RunContext | None:
-    """Go as far as the engine's start, to find mistakes and count the sites; None if finished."""
-    venues = []
-
-    def stop(context: RunContext) -> NoReturn:
-        venues.append(context)
-        raise _Rehearsed
-
-    with contextlib.suppress(_Rehearsed):
-        run_server(given, out, stop, resume=resume, simulation=True)
-    return venues[0] if venues else None
 
 
 def _on_a_cluster() -> bool:
@@ -142,7 +130,7 @@ def superlink(home: Path, *options: str) -> Iterator[dict[str, str]]:
     environment["SUPERLINK"] = f"127.0.0.1:{port}"
     own = {"address": environment["SUPERLINK"], "insecure": True}
     connections = {"superlink": {"default": "own", "own": own}}
-    (home / ".flwr" / "config.toml").write_text(tomli_w.dumps(connections))
+    (home / ".flwr" / "config.toml").write_text(tomlkit.dumps(connections))
     command = ["flower-superlink", "--insecure", "--host=127.0.0.1", f"--port={port}", *options]
     log = home / ".flwr" / "superlink.log"
     with running(command, environment, log) as process:
@@ -181,8 +169,6 @@ def running(
 def _follow(
     command: list[str], environment: Mapping[str, str], show: Callable[[str], None]
 ) -> None:
-    """`flwr run` exits with 0 whatever became of the run, so our errors are read from its log."""
-    held, holding = list[str](), True
     with subprocess.Popen(
         command,
         env=environment,
@@ -194,17 +180,6 @@ def _follow(
         assert process.stdout is not None
         try:
             for line in process.stdout:
-                holding |= "Simulation raised an exception" in line
-                if line.startswith("Successfully installed"):  # So its preamble is not needed.
-                    held, holding = [], False
-                elif holding:
-                    held.append(line)
-                else:
-                    show(line)
+                show(line)
         finally:
             process.kill()
-    if ours := next(filter(None, map(_OUR_ERROR.match, held)), None):
-        kind = RunError if ours[1] == "RunError" else UserError
-        raise kind(ours[2].replace("resume=true", "--resume"))
-    for line in held:
-        show(line)

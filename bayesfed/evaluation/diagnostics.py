@@ -11,17 +11,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from bayesfed.data.schema import Schema
 from bayesfed.data.tables.text import listed
 from bayesfed.evaluation import metrics
+from bayesfed.likelihoods import Likelihood
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.settings import Settings
+from bayesfed.settings import Resolved
 
-_FEWEST_ROUNDS = 8
+FEWEST_ROUNDS = 8
 """Fewer show no trend."""
 _FEWEST_ROWS = 10
-_SETTLED = 1e-5
-"""A residual below this has converged, whatever it does next."""
 
 
 class Diagnostic(BaseModel):
@@ -34,25 +32,30 @@ class Diagnostic(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """A run's resolved settings, its lines of metrics, its sites' rows and its global posterior."""
+    """A run's resolved settings, its lines of metrics, its sites' rows and its global posterior.
 
-    settings: Settings
+    `ivon_steps` are those that the site of an average row takes in a round, if IVON trains.
+    """
+
+    settings: Resolved
     lines: Sequence[Mapping[str, Any]]
     rows: Collection[int]
     posterior: Gaussian | None
+    ivon_steps: float = 0.0
+
+
+Check = Callable[[Training], tuple[str, str] | None]
+"""Gives a finding and its advice, if there is one."""
 
 
 def _precision_stuck(training: Training) -> tuple[str, str] | None:
     """Every weight starts with the same precision, and β2 sets how fast that is forgotten."""
     settings, posterior = training.settings, training.posterior
-    if posterior is None or posterior.is_point or posterior.full or settings.method == "pfedbayes":
+    if posterior is None or not (steps := training.ivon_steps * len(training.lines)):
         return None
-    rows = [sum(training.rows)] if settings.method == "pooled" else training.rows
-    batches = sum(n * math.ceil(n / settings.batch_size) for n in rows) / sum(rows)
-    steps = batches * settings.local_epochs * len(training.lines)
-    kept = (settings.beta2 or 0.0) ** steps
+    kept = settings.beta2**steps
     spread = float(posterior.variance.log().std(correction=0))
-    if kept < 0.9 or spread > 0.1 or len(training.lines) < _FEWEST_ROUNDS:
+    if kept < 0.9 or spread > 0.1 or len(training.lines) < FEWEST_ROUNDS:
         return None
     return (
         f"The precision never left its start: it differs between weights by {spread:.1%}, so the"
@@ -85,27 +88,10 @@ def _diverged(training: Training) -> tuple[str, str] | None:
     )
 
 
-def _residuals_not_falling(training: Training) -> tuple[str, str] | None:
-    """The first round's is left out: it is the distance from random weights."""
-    gaps = [line["primal_residual"] for line in training.lines[1:] if "primal_residual" in line]
-    if len(gaps) < _FEWEST_ROUNDS or len(training.rows) < 2:
-        return None
-    early, late = max(gaps[: len(gaps) // 4]), statistics.median(gaps[-(len(gaps) // 5) :])
-    if late < max(early / 2, _SETTLED):
-        return None
-    return (
-        f"The ADMM residuals are not falling: the sites end {late:.3g} from the global mean,"
-        f" against {early:.3g} early on, so they have not agreed on one model.",
-        "Lower damping, or train for more rounds."
-        if training.settings.method == "pvi"
-        else "Raise penalty or lower damping, or train for more rounds.",
-    )
-
-
 def _validation_rising(training: Training) -> tuple[str, str] | None:
     """The last fifth of the curve against its best fifth, beyond what chance would give."""
     scored = [line for line in training.lines if "nll" in line.get("validation", {})]
-    if len(scored) < _FEWEST_ROUNDS:
+    if len(scored) < FEWEST_ROUNDS:
         return None
     curve, width = [line["validation"]["nll"] for line in scored], len(scored) // 5
     means = [statistics.fmean(curve[at : at + width]) for at in range(len(curve) - width + 1)]
@@ -125,26 +111,22 @@ def _validation_rising(training: Training) -> tuple[str, str] | None:
     )
 
 
-_CHECKS: dict[str, Callable[[Training], tuple[str, str] | None]] = {
+CHECKS: dict[str, Check] = {
     "precision-stuck": _precision_stuck,
     "steps-clipped": _steps_clipped,
     "diverged": _diverged,
-    "residuals-not-falling": _residuals_not_falling,
     "validation-rising": _validation_rising,
 }
 
 
-def of_training(training: Training) -> list[Diagnostic]:
+def of_training(training: Training, checks: Mapping[str, Check]) -> list[Diagnostic]:
     """These name no site, so every site may be told them."""
-    found = ((name, check(training)) for name, check in _CHECKS.items() if training.lines)
+    found = ((name, check(training)) for name, check in checks.items() if training.lines)
     return [Diagnostic(name=name, finding=said[0], advice=said[1]) for name, said in found if said]
 
 
-def of_sites(counts: Mapping[str, Mapping[str, float]], schema: Schema) -> list[Diagnostic]:
-    """Sites at which the global model fails though it serves the rest. `counts` are its own.
-
-    Sites with harder classes than others are ordinary, so a classifier must do worse than a guess.
-    """
+def of_sites(counts: Mapping[str, Mapping[str, float]], likelihood: Likelihood) -> list[Diagnostic]:
+    """Sites at which the global model fails though it serves the rest. `counts` are its own."""
     scored = {site: c for site, c in counts.items() if c.get("rows", 0) >= _FEWEST_ROWS}
     if len(scored) < 2:
         return []
@@ -158,13 +140,11 @@ def of_sites(counts: Mapping[str, Mapping[str, float]], schema: Schema) -> list[
         own, rows = figures[site], scored[site]["rows"]
         nll = own.get("nll", 0.0)
         error = math.sqrt(max(scored[site].get("nll-squared", 0.0) / rows - nll**2, 0) / rows)
-        if schema.task == "regression":
-            return own.get("rmse", 0.0) > 2 * usual["rmse"] and nll - 3 * error > usual["nll"]
-        return nll - 3 * error > max(math.log(schema.outputs), 1.5 * usual["nll"])
+        return likelihood.fails(own, usual, nll - 3 * error)
 
     if not (odd := list(filter(disagrees, scored))):
         return []
-    name = "rmse" if schema.task == "regression" else "nll"
+    name = "rmse" if usual["rmse"] else "nll"
     odd.sort(key=lambda site: -figures[site][name])
     who = f"Site {listed(odd)} disagrees" if len(odd) == 1 else f"Sites {listed(odd, 5)} disagree"
     return [

@@ -14,11 +14,13 @@ from bayesfed.data.schema import Schema
 from bayesfed.data.tables.table import is_table_file
 from bayesfed.errors import UserError
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.metrics import Tally
-from bayesfed.evaluation.sampler import Readout, Sampler, naming_failures
+from bayesfed.evaluation.sampler import Sampler
+from bayesfed.likelihoods import Readout
+from bayesfed.likelihoods.predictive import UNCERTAINTY_SCORES
 from bayesfed.models.network import Network
 from bayesfed.settings import Settings
-from bayesfed.settings.keys import BUILT_IN_MODELS
+from bayesfed.settings.code import BUILT_IN_MODELS
+from bayesfed.tallies import Tally, add, bins_of
 
 
 @contextmanager
@@ -66,8 +68,7 @@ def check(settings: Settings, schema: Schema | None = None) -> None:
             network = Network.build(settings, schema)
             sampler = Sampler(network, network.weights(), 1, 0)
             for inputs in _batches(settings, schema):
-                with naming_failures():
-                    sampler.draws(select(inputs, slice(1)))
+                sampler.predictive(select(inputs, slice(1)), Readout())
 
 
 def count(sampler: Sampler, readout: Readout, settings: Settings, most: int = sys.maxsize) -> Tally:
@@ -76,21 +77,19 @@ def count(sampler: Sampler, readout: Readout, settings: Settings, most: int = sy
     with _naming_the_key():
         for inputs in _batches(settings, sampler.network.schema):
             for block in sampler.blocks(select(inputs, slice(most - rows))):
-                with naming_failures():
-                    draws = sampler.draws(block)
-                tallies.append(metrics.count_uncertainty(draws.predictive(readout)))
+                tallies.append(sampler.predictive(block, readout).count_uncertainty())
                 rows += len(parts(block)[0])
             if rows >= most:
                 break
     points = rows if sampler.weights.gaussian.is_point else 0
-    return metrics.add(tallies) | {"rows": float(rows), "point-rows": float(points)}
+    return add(tallies) | {"rows": float(rows), "point-rows": float(points)}
 
 
 def figures(unfamiliar: Mapping[str, float], familiar: Mapping[str, float]) -> dict[str, Any]:
     """The AUROC of each score. `auroc` is by mutual information, unless the model is a point."""
     areas = {
-        score: metrics.auroc(metrics.bins_of(unfamiliar, key), metrics.bins_of(familiar, key))
-        for score, key in metrics.UNCERTAINTY_SCORES.items()
+        score: metrics.auroc(bins_of(unfamiliar, key), bins_of(familiar, key))
+        for score, key in UNCERTAINTY_SCORES.items()
     }
     if None in areas.values():
         return {}

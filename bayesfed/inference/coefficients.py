@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from bayesfed.data.schema import Schema
 from bayesfed.inference.saved import Card
+from bayesfed.likelihoods import Likelihood
+from bayesfed.likelihoods.categorical import reference_class
 from bayesfed.posterior.gaussian import Gaussian
 
 Floats = NDArray[np.float64]
@@ -31,21 +32,7 @@ class Coefficient:
     intercept: bool = False
 
 
-def output_map(card: Card, outputs: int) -> tuple[float, torch.Tensor]:
-    """The factor and shift from outputs to calibrated logits, or to the target's units."""
-    schema, readout = card.data, card.readout
-    if schema.task == "regression":
-        return schema.target_scale, torch.tensor([schema.target_mean], dtype=torch.float64)
-    shift = torch.tensor(readout.logit_offset or [0.0] * schema.outputs, dtype=torch.float64)
-    return readout.logit_scale, shift.diff() if outputs == 1 else shift
-
-
-def reference_class(schema: Schema) -> int:
-    """The class against which odds are taken: the first of two, or the commonest of more."""
-    return int(np.argmax(schema.class_counts)) if schema.outputs > 2 else 0
-
-
-def coefficients(gaussian: Gaussian, card: Card) -> list[Coefficient]:
+def coefficients(gaussian: Gaussian, card: Card, likelihood: Likelihood) -> list[Coefficient]:
     """Of the built-in linear model. Each is linear in the weights, and so Gaussian too.
 
     The data fix only differences between classes and between a column's categories, so these are
@@ -55,7 +42,7 @@ def coefficients(gaussian: Gaussian, card: Card) -> list[Coefficient]:
     names, forms, units = _terms(schema)
     width = math.prod(schema.input_shape)
     outputs = len(gaussian.mean) // (width + 1)
-    factor, shift = output_map(card, outputs)
+    factor, shift = likelihood.output_map(card.readout, outputs)
     mean, spread = gaussian.mean.double().numpy(), gaussian.variance.double().numpy()
 
     def positions(output: int) -> NDArray[np.int64]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,23 +19,22 @@ from bayesfed.data.inputs import Encoder
 from bayesfed.data.rows import Inputs, concatenate, each
 from bayesfed.errors import UserError
 from bayesfed.evaluation import conformal
-from bayesfed.evaluation.sampler import Normal, Sampler, naming_failures
-from bayesfed.inference.coefficients import output_map
+from bayesfed.evaluation.sampler import Sampler
 from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
-from bayesfed.models.network import Network, choose_device
+from bayesfed.models.devices import choose_device
+from bayesfed.models.network import Network
 from bayesfed.names import folder_name
 from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
-from bayesfed.settings import Settings, parse
-from bayesfed.settings.keys import OWN
+from bayesfed.settings import Given, Settings
+from bayesfed.settings.code import OWN
+from bayesfed.settings.parts import LIKELIHOODS, outside_name
+from bayesfed.settings.reading import flatten, unchecked
 
 if TYPE_CHECKING:
     import pandas as pd
 
 log = logging.getLogger("bayesfed")
-
-_INFORMATION_DECIMALS = 10
-"""Smaller differences of entropies are rounding, which depends on the size of the batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +84,12 @@ class Model:
 
     def __init__(self, network: Network, weights: Weights, card: Card) -> None:
         self._network, self._weights, self.card = network, weights, card
-        self._settings = parse(card.settings)
+        self._settings = Settings.of(card.settings)
         self._warned: set[str] = set()
         self._encoder = Encoder(card.data, self._settings.model_kind == OWN)
         if not self._encoder.own_model and network.device.type == "cpu":
             # Rounding differs with a batch's size, and float64 keeps it out of the printed digits.
-            self._network = Network(network.module.double(), network.schema)
+            self._network = Network(network.module.double(), network.schema, network.likelihood)
 
     @property
     def classes(self) -> list[str]:
@@ -149,31 +148,14 @@ class Model:
         return Prediction(classes=self.classes, **joined)
 
     def _block(self, sampler: Sampler, inputs: Inputs, coverage: float) -> Prediction:
-        schema, limit = self.card.data, conformal.threshold(self.card.calibration, coverage)
-        with naming_failures():
-            draws = sampler.draws(inputs)
-        if not draws.outputs.isfinite().all():
-            raise UserError("the model's outputs are not finite for these inputs")
-        result = draws.predictive(self.card.readout)
-        if isinstance(result, Normal):
-            scale = schema.target_scale
-            mean = result.mean.numpy() * scale + schema.target_mean
-            half = conformal.half_widths(result, limit, coverage).numpy() * scale
-            epistemic, std = result.epistemic.numpy() * scale, result.std.numpy() * scale
-            return Prediction(mean, epistemic, std=std, low=mean - half, high=mean + half)
-        probabilities = result.log_probabilities.exp().numpy()
-        return Prediction(
-            _labels(schema.classes)[probabilities.argmax(1)],
-            result.epistemic.numpy().round(_INFORMATION_DECIMALS),
-            probabilities=probabilities,
-            entropy=result.entropy.numpy().round(_INFORMATION_DECIMALS),
-            sets=conformal.prediction_sets(result, limit, coverage).numpy(),
+        limit = conformal.threshold(self.card.calibration, coverage)
+        found: dict[str, Any] = sampler.predictive(inputs, self.card.readout).prediction(
+            limit, coverage
         )
+        return Prediction(**found)
 
     def _coverage(self, coverage: float | None) -> float:
-        return (
-            self._settings.coverage if coverage is None else parse({"coverage": coverage}).coverage
-        )
+        return (self._settings if coverage is None else unchecked({"coverage": coverage})).coverage
 
     def module(self, sample: int | None = None, *, calibrated: bool = False) -> nn.Module:
         """A plain module at the posterior's mean, or at the draw numbered `sample`.
@@ -192,7 +174,9 @@ class Model:
                     "calibrated=True needs a model that ends in a trainable nn.Linear with a bias;"
                     " apply card.readout to the outputs instead"
                 )
-            factor, shift = output_map(self.card, head.out_features)
+            factor, shift = self._network.likelihood.output_map(
+                self.card.readout, head.out_features
+            )
             head.weight.data.mul_(factor)
             head.bias.data.mul_(factor).add_(shift.to(head.bias))
         module = copy.deepcopy(self._network.module).eval()
@@ -203,14 +187,6 @@ class Model:
     ) -> dict[str, Tensor]:
         """The state of `module(sample)`."""
         return dict(self.module(sample, calibrated=calibrated).state_dict())
-
-
-def _labels(classes: list[str]) -> NDArray[Any]:
-    """Whole numbers if every class is one, so that predictions compare with the labels."""
-    whole = all(
-        c.removeprefix("-").isdecimal() and len(c) < 18 and str(int(c)) == c for c in classes
-    )
-    return np.array([int(c) for c in classes]) if whole else np.array(classes, dtype=object)
 
 
 def site_folder(folder: Path, site: str) -> Path:
@@ -229,12 +205,15 @@ def load(
     path: str | os.PathLike[str],
     site: str | None = None,
     *,
-    factory: str | None = None,
+    factory: str | nn.Module | Callable[..., nn.Module] | None = None,
     device: str = "cpu",
+    keys: Mapping[str, Any] | None = None,
 ) -> Model:
     """Open a run's folder, a site's state folder or an exported posterior.
 
-    `factory` is the `model.kind` of a model of your own. No code is imported unless you name it.
+    No code is imported unless you name it. `factory` is a model of your own: the `model.kind`, or
+    the module or function itself. `keys` gives again what else is never stored: a `likelihood` from
+    outside bayesfed, and those `model.args.*` that are text.
     """
     given = Path(path)
     if not given.exists():
@@ -246,20 +225,25 @@ def load(
         hint = "finish the run with --resume, or name a site if the method was `local`"
         raise UserError(f"{given} holds no {POSTERIOR}: {hint}")
     weights, _, card = read_posterior(file)
-    return Model(network_for(card, factory, device), weights, card)
+    own = flatten(keys or {}) | ({} if factory is None else {"model.kind": factory})
+    return Model(_network(card, own, device), weights, card)
 
 
-def network_for(card: Card, factory: str | None, device: str = "cpu") -> Network:
+def _network(card: Card, own: Given, device: str) -> Network:
     """Build the model that a posterior belongs to, and check that it is that one."""
-    keys = card.settings | {"model.loss": "", "device": device}
-    if card.settings["model.kind"] == OWN:
-        if factory is None:
-            raise UserError(
-                "this model came from a factory, which is never imported unasked: name it with"
-                " --factory, or factory= in Python"
-            )
-        keys["model.kind"] = factory
-    settings = parse(keys)
+    withheld = {key for key, value in card.settings.items() if value == OWN or outside_name(value)}
+    if "model.kind" in withheld - own.keys():
+        raise UserError(
+            "this model came from a factory, which is never imported unasked: name it with"
+            " --factory, or factory= in Python"
+        )
+    if odd := sorted(own.keys() - withheld - {"model.kind"}):
+        raise UserError(f"{odd[0]} was fixed in training, and has no effect on a prediction")
+    named = {key: value for key, value in own.items() if key in withheld}
+    settings = unchecked(card.settings | named | {"model.loss": "", "device": device})
+    trained = outside_name(card.settings.get("likelihood"))
+    if trained and (given := LIKELIHOODS.named_by(settings).name) != trained:
+        raise UserError(f"this model's likelihood is {trained!r}, not {given!r}")
     network = Network.build(settings, card.data, choose_device(settings.device))
     if network.fingerprint() != card.fingerprint:
         raise UserError(

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bayesfed.data.schema import Schema
 from bayesfed.errors import UserError
-from bayesfed.evaluation.sampler import Readout
+from bayesfed.likelihoods import Readout
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.settings import Scalar
-from bayesfed.storage.files import read_tensors, write_tensors
+from bayesfed.storage.tensors import read_tensors, write_tensors
 
 POSTERIOR = "posterior.safetensors"
 SUMMARY = "summary.json"

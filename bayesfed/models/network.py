@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -9,36 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from bayesfed.data.rows import Inputs, Rows, each, parts
 from bayesfed.data.schema import Schema
 from bayesfed.errors import BayesfedError, UserError
+from bayesfed.likelihoods import Likelihood, likelihood_of
 from bayesfed.models import builtin
+from bayesfed.models.devices import CPU
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
 from bayesfed.settings import Settings
-from bayesfed.settings.code import resolve
-from bayesfed.settings.keys import BUILT_IN_MODELS
-from bayesfed.storage.files import digest
-
-CPU = torch.device("cpu")
+from bayesfed.settings.code import BUILT_IN_MODELS, MODEL_ARGS, arguments, resolve
+from bayesfed.storage.tensors import digest
 
 
 def model_kind(settings: Settings, schema: Schema) -> str:
     if settings.model_kind != "auto":
         return settings.model_kind
     return "linear" if schema.table else "mlp"
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return CPU
-    device = torch.device("cuda" if name == "auto" else name)
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(f"device={name}, but torch sees {torch.cuda.device_count()} CUDA devices")
-    return device
 
 
 class Network:
@@ -48,10 +38,12 @@ class Network:
         self,
         module: nn.Module,
         schema: Schema,
+        likelihood: Likelihood,
         own_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         device: torch.device = CPU,
     ) -> None:
-        self.schema, self.device, self._own_loss = schema, device, own_loss
+        self.schema, self.likelihood = schema, likelihood
+        self.device, self._own_loss = device, own_loss
         named = {name: p for name, p in module.named_parameters() if p.requires_grad}
         if not named:
             raise UserError("the model has no trainable parameter")
@@ -74,13 +66,13 @@ class Network:
     @classmethod
     def build(cls, settings: Settings, schema: Schema, device: torch.device = CPU) -> Network:
         """The model that `settings` name, with the same seeded weights wherever it is built."""
-        kind = model_kind(settings, schema)
+        kind, likelihood = model_kind(settings, schema), likelihood_of(settings, schema)
         with seeded(derive(settings.seed, "model")):
             if kind not in BUILT_IN_MODELS:
-                module = _from_factory(kind, schema)
+                module = _own_module(settings, schema.input_shape, likelihood.outputs)
             else:
                 # One logit for two classes: a logistic regression, with its usual coefficients.
-                outputs = 1 if kind == "linear" and schema.outputs == 2 else schema.outputs
+                outputs = 1 if kind == "linear" and len(schema.classes) == 2 else likelihood.outputs
                 module = builtin.build(
                     kind,
                     schema.input_shape,
@@ -90,8 +82,8 @@ class Network:
                 )
                 if kind == "linear" and settings.family == "full":
                     module.double()
-        loss = resolve("model.loss", settings.model_loss) if settings.model_loss else None
-        return cls(module, schema, loss, device)
+        loss = resolve(settings, "model.loss") if settings.model_loss else None
+        return cls(module, schema, likelihood, loss, device)
 
     def weights(self) -> Weights:
         """The module's present values, as a point."""
@@ -142,8 +134,11 @@ class Network:
         outputs = result if isinstance(result, Tensor) else _logits(result)
         if outputs.ndim == 1:
             outputs = outputs[:, None]
-        wanted = self.schema.outputs
-        if outputs.shape[1:] != (wanted,) and (outputs.shape[1:], wanted) != ((1,), 2):
+        wanted = self.likelihood.outputs
+        if outputs.shape[1:] != (wanted,) and (outputs.shape[1:], len(self.schema.classes)) != (
+            (1,),
+            2,
+        ):
             raise UserError(
                 f"the model gives outputs shaped {tuple(outputs.shape[1:])}, and the task needs"
                 f" {wanted} a row"
@@ -159,33 +154,36 @@ class Network:
                 self._keywords[keys] = False
         return self._keywords[keys]
 
-    def loss(self, inputs: Inputs, targets: Tensor, noise_variance: float) -> Tensor:
+    def loss(self, inputs: Inputs, targets: Tensor, dispersion: float) -> Tensor:
         """The mean negative log likelihood, up to a constant, or the user's own loss."""
-        return self.criterion(self(inputs).to(self.dtype), targets, noise_variance)
+        return self.criterion(self(inputs).to(self.dtype), targets, dispersion)
 
-    def criterion(self, outputs: Tensor, targets: Tensor, noise_variance: float) -> Tensor:
-        if self.schema.task == "regression":
-            if self._own_loss:
-                return self._own_loss(outputs[:, 0], targets)
-            return functional.mse_loss(outputs[:, 0], targets) / (2 * noise_variance)
-        return (self._own_loss or functional.cross_entropy)(two_sided(outputs), targets)
+    def gradient(self, loss: Tensor) -> Tensor:
+        """As a flat vector, with zeros for the parameters that `loss` does not use."""
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.to_dense().reshape(-1) for part in found])
+
+    def criterion(self, outputs: Tensor, targets: Tensor, dispersion: float) -> Tensor:
+        if self._own_loss:
+            return self._own_loss(self.likelihood.for_own_loss(outputs), targets)
+        return self.likelihood.loss(outputs, targets, dispersion)
 
     @cached_property
     def head(self) -> nn.Linear | None:
         """The last `nn.Linear`, if it is trainable and is the end of the model."""
         layers = [layer for layer in self.module.modules() if type(layer) is nn.Linear]
         trained = [layer for layer in layers if all(p.requires_grad for p in layer.parameters())]
-        fits = trained and trained[-1].out_features in (self.schema.outputs, 1)
+        fits = trained and trained[-1].out_features in (self.likelihood.outputs, 1)
         return trained[-1] if fits and self._ends_in(trained[-1]) else None
 
-    @property
+    @cached_property
     def linear(self) -> bool:
-        """Whether the head is all that trains, so that outputs are linear in the weights."""
+        """Whether the head is all that trains, under a loss that Newton's method knows."""
         one_layer = len(self.parameters) <= 2 and not self._buffers and not self._own_loss
-        head = self.head if one_layer else None
-        return head is not None and list(map(id, head.parameters())) == list(
-            map(id, self.parameters)
-        )
+        if not one_layer or (head := self.head) is None:
+            return False
+        whole = list(map(id, head.parameters())) == list(map(id, self.parameters))
+        return whole and self.likelihood.newton_rule(head.out_features, 1.0, 0) is not None
 
     @torch.no_grad()
     def _ends_in(self, layer: nn.Linear) -> bool:
@@ -228,11 +226,6 @@ class Network:
         return 2048 if dense and self.layout.size < 5e6 else 256
 
 
-def two_sided(logits: Tensor) -> Tensor:
-    """A single logit as the second of two."""
-    return functional.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits
-
-
 def _logits(result: Any) -> Tensor:
     """The scores within a tuple, a dict or a Hugging Face output."""
     if isinstance(result, Mapping):
@@ -251,14 +244,21 @@ def _frozen_modules(module: nn.Module) -> list[str]:
     return [path for path, child in module.named_modules() if frozen(child)]
 
 
-def _from_factory(name: str, schema: Schema) -> nn.Module:
+def _own_module(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """From the user's factory, or a copy of their module, which is never changed."""
+    name, own = settings.model_kind, resolve(settings, "model.kind")
+    given = arguments(settings, MODEL_ARGS)
+    if isinstance(own, nn.Module) and given:
+        raise UserError(f"{MODEL_ARGS}* are a factory's arguments, and this model is a module")
     try:
-        module = resolve("model.kind", name)(schema.input_shape, schema.outputs)
+        module = (
+            copy.deepcopy(own) if isinstance(own, nn.Module) else own(input_shape, outputs, **given)
+        )
     except BayesfedError:
         raise
     except Exception as error:
         raise UserError(
-            f"model.kind={name} failed on ({schema.input_shape}, {schema.outputs}):"
+            f"model.kind={name} failed on ({input_shape}, {outputs}):"
             f" {type(error).__name__}: {error}"
         ) from error
     if not isinstance(module, nn.Module):

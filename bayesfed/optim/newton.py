@@ -7,41 +7,35 @@ The work is done, and the results lie, on the CPU.
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from bayesfed.errors import UserError
 from bayesfed.optim.newton_layer import Layer
-from bayesfed.optim.newton_likelihoods import Logistic, Softmax
+from bayesfed.optim.newton_likelihoods import Rule
 from bayesfed.optim.newton_search import Objective, minimise
 from bayesfed.posterior.gaussian import Gaussian, Natural
-
-Likelihood = Literal["gaussian", "logistic", "softmax"]
 
 
 def solve(
     features: Tensor,
     targets: Tensor,
-    likelihood: Likelihood,
+    rule: Rule,
     *,
-    outputs: int,
     bias: bool,
     ess: float,
     factor: Natural,
     start: Gaussian,
-    noise_variance: float = 1.0,
-    seed: int = 0,
     iterations: int = 50,
     tolerance: float = 1e-5,
 ) -> Gaussian:
     """Minimise ess·E_q[mean negative log likelihood] + KL(q ‖ factor) over Gaussians q.
 
-    `gaussian` is solved exactly. The others search from `start` until a full Newton step would
-    move q by less than `tolerance` of its own deviations, or for `iterations` steps, and return
-    the best q found. `seed` fixes softmax's samples: keep it the same in every round and at every
-    site, or the rounds have no common fixed point.
+    A squared loss is solved exactly. Any other is searched from `start` until a full Newton step
+    would move q by less than `tolerance` of its own deviations, or for `iterations` steps, and the
+    best q found is returned. A `rule` that samples must have the same seed in every round and at
+    every site, or the rounds have no common fixed point.
 
     The factor's precision may be indefinite. A classification loss grows only linearly, so the
     answer is then a local minimum, and the search may run past `iterations` to be sure of one.
@@ -50,12 +44,12 @@ def solve(
     Raises:
         FloatingPointError: if no proper Gaussian solves the problem.
     """
-    layer = Layer(features, outputs, bias, len(start.mean))
-    targets = _checked_targets(targets, likelihood, layer)
-    if not (0 <= ess < math.inf and 0 < noise_variance < math.inf):
+    layer = Layer(features, rule.outputs, bias, len(start.mean))
+    targets = _checked_targets(targets, rule, layer)
+    if not (0 <= ess < math.inf and (rule.variance is None or 0 < rule.variance < math.inf)):
         raise UserError(
             f"ess must be at least 0 and the noise variance above 0, both finite, "
-            f"not {ess} and {noise_variance}."
+            f"not {ess} and {rule.variance}."
         )
     if factor.eta.shape != start.mean.shape or factor.precision.shape != 2 * start.mean.shape:
         raise UserError(f"The factor must have a full precision over {len(start.mean)} weights.")
@@ -66,10 +60,9 @@ def solve(
         raise FloatingPointError("The factor holds a value that is not finite.")
 
     weight = ess / max(layer.rows, 1)
-    if likelihood == "gaussian":
-        result = _regress(layer, targets, weight / noise_variance, factor)
+    if rule.variance is not None:
+        result = _regress(layer, targets, weight / rule.variance, factor)
     else:
-        rule = Logistic() if likelihood == "logistic" else Softmax(outputs, seed)
         variance = layer.inward(start.variance if start.full else start.variance.diag())
         result = minimise(
             Objective(layer, targets, rule, weight, factor),
@@ -103,19 +96,15 @@ def _regress(layer: Layer, targets: Tensor, weight: float, factor: Natural) -> G
     return Gaussian(torch.cholesky_solve(eta[:, None], root)[:, 0], torch.cholesky_inverse(root))
 
 
-def _checked_targets(targets: Tensor, likelihood: Likelihood, layer: Layer) -> Tensor:
-    if likelihood not in ("gaussian", "logistic", "softmax"):
-        raise UserError(f"Unknown likelihood {likelihood!r}: choose gaussian, logistic or softmax.")
-    if (likelihood == "softmax") != (layer.outputs > 1):
-        raise UserError(f"The {likelihood} likelihood cannot have outputs={layer.outputs}.")
+def _checked_targets(targets: Tensor, rule: Rule, layer: Layer) -> Tensor:
     if targets.shape != (layer.rows,):
         raise UserError(f"Expected {layer.rows} targets in a vector, not {tuple(targets.shape)}.")
     targets = targets.detach().to("cpu", torch.float64)
     if not targets.isfinite().all():
         raise UserError("The targets hold a value that is not finite.")
-    if likelihood == "gaussian":
+    if not rule.classes:
         return targets
-    last = max(layer.outputs - 1, 1)
+    last = rule.classes - 1
     if not torch.equal(targets, targets.round().clamp(0, last)):
         raise UserError(f"The targets must be whole class numbers from 0 to {last}.")
     return targets.long()

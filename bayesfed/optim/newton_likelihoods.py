@@ -6,11 +6,21 @@ Each rule takes the logits' mean [N, C] and covariance [N, C, C], and the target
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_NODES = 32
+"""Exact for polynomials up to degree 63."""
+_GRID_POINTS = 101
+"""Steps of 0.6 out to ±30, beyond which the logistic density is under 1e-13."""
+_LEAST_VARIANCE = 1e-12
+"""A row of zeros has none at all, and a square root has no derivative there."""
 
 
 class Expectation(NamedTuple):
@@ -19,7 +29,55 @@ class Expectation(NamedTuple):
     curvature: Tensor  # [N, C, C]: twice its derivative in the covariance, the expected Hessian
 
 
-class Logistic:
+@cache
+def quadrature() -> tuple[Tensor, Tensor]:
+    """Gauss-Hermite nodes for a standard normal, and weights in proportion to their chances."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+    return torch.from_numpy(nodes), torch.from_numpy(weights)
+
+
+class Rule(ABC):
+    points: int = _GRID_POINTS
+    """At how many values a row's logits are tried, which decides how many rows fit in memory."""
+    classes: int = 0
+    """Above 0, the targets are class numbers below it."""
+    variance: float | None = None
+    """Set where the loss is a squared error over twice this, which needs no search."""
+    outputs: int = 1
+
+    @abstractmethod
+    def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation: ...
+
+
+class Squared(Rule):
+    def __init__(self, variance: float) -> None:
+        self.variance: float = variance
+
+    def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
+        residual = mean - targets[:, None]
+        loss = (residual.square() + covariance[:, 0])[:, 0] / (2 * self.variance)
+        curvature = torch.full_like(covariance, 1 / self.variance)
+        return Expectation(loss, residual / self.variance, curvature)
+
+
+class Quadrature(Rule):
+    """Any loss of one output. The derivatives are those of the quadrature's own sum."""
+
+    def __init__(self, nll: Callable[[Tensor, Tensor], Tensor], classes: int = 0) -> None:
+        self._nll, self.classes = nll, classes
+
+    @torch.enable_grad()
+    def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
+        nodes, weights = quadrature()
+        mean = mean.detach().requires_grad_()
+        variance = covariance.clamp(min=_LEAST_VARIANCE).detach().requires_grad_()
+        outputs = mean + nodes[:, None, None] * variance[:, 0].sqrt()
+        loss = (weights / weights.sum()) @ self._nll(outputs, targets)
+        by_mean, by_variance = torch.autograd.grad(loss.sum(), (mean, variance))
+        return Expectation(loss.detach(), by_mean, 2 * by_variance)
+
+
+class Logistic(Rule):
     """The Bernoulli loss by quadrature, accurate to about 1e-11 at any variance.
 
     Gauss-Hermite nodes step over the sigmoid's bend once the logit's deviation is well above 1,
@@ -29,11 +87,10 @@ class Logistic:
     """
 
     def __init__(self) -> None:
-        nodes, weights = np.polynomial.hermite_e.hermegauss(32)
-        self._nodes, self._weights = torch.tensor(nodes), torch.tensor(weights / weights.sum())
-        self._grid = 0.6 * torch.arange(-50, 51, dtype=torch.float64)
+        self._nodes, weights = quadrature()
+        self.classes, self._weights = 2, torch.from_numpy(weights.numpy() / weights.numpy().sum())
+        self._grid = 0.6 * (torch.arange(_GRID_POINTS, dtype=torch.float64) - _GRID_POINTS // 2)
         self._density = 0.6 * self._grid.sigmoid() * (-self._grid).sigmoid()
-        self.points = len(self._grid)
 
     def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
         # The loss is softplus of the logit against the true class.
@@ -59,7 +116,7 @@ class Logistic:
         return torch.stack([term @ self._density for term in terms])
 
 
-class Softmax:
+class Softmax(Rule):
     """The cross-entropy, averaged over one fixed set of samples in logit space.
 
     The derivatives are those of the sampled loss itself, so a line search can trust them. Every
@@ -82,14 +139,14 @@ class Softmax:
         half = torch.linalg.solve_triangular(root, half, upper=False)
         self._noise = torch.cat([half, -half], dim=1)
         self._weights = weights.repeat(2) / 2
-        self.points = 2 * pairs
+        self.points, self.classes, self.outputs = 2 * pairs, classes, classes
 
     def __call__(self, mean: Tensor, covariance: Tensor, targets: Tensor) -> Expectation:
         contrasts, rows = self._contrasts, torch.arange(len(mean))
         spread = contrasts.T @ covariance @ contrasts
         # A row of zeros has no variance at all, and so no Cholesky factor.
         diagonal = spread.diagonal(dim1=1, dim2=2)
-        diagonal += 1e-12 * (1 + diagonal.mean(1, keepdim=True))
+        diagonal += _LEAST_VARIANCE * (1 + diagonal.mean(1, keepdim=True))
         root, failed = torch.linalg.cholesky_ex(spread)
 
         logits = (contrasts @ root @ self._noise).add_(mean[:, :, None])

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from bayesfed.optim.newton_layer import Layer, mirror
-from bayesfed.optim.newton_likelihoods import Logistic, Softmax
+from bayesfed.optim.newton_likelihoods import Rule
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
 
 # Under an improper factor only a point this near to stationary shows that a minimum exists,
@@ -52,7 +52,7 @@ class Objective:
         self,
         layer: Layer,
         targets: Tensor,
-        rule: Logistic | Softmax,
+        rule: Rule,
         weight: float,
         factor: Natural,
     ) -> None:

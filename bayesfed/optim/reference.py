@@ -10,10 +10,11 @@ import math
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from bayesfed.optim.problem import LocalProblem, trainable
 
@@ -165,10 +166,12 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
 class ReferenceIVON:
     """A `Solver` that runs on ivon-opt. Its noise is torch's, so not that of `FusedIVON`."""
 
-    def __init__(self, params: Iterable[Tensor]) -> None:
+    def __init__(self, params: "Iterable[Tensor] | IVON") -> None:
+        """On these parameters, or on an `ivon.IVON` that a training loop has already."""
         from ivon import IVON
 
-        self._optimizer = IVON(trainable(params), lr=1.0, ess=1.0)
+        own = isinstance(params, Optimizer)
+        self._optimizer: Any = params if own else IVON(trainable(params), lr=1.0, ess=1.0)
         self._posed: Posed | None = None
 
     def restart(self, problem: LocalProblem) -> None:

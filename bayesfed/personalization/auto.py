@@ -15,18 +15,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bayesfed.evaluation.sampler import Draws, Readout
-from bayesfed.models.network import two_sided
-from bayesfed.personalization import fitting, label_prior
+from bayesfed.likelihoods import Readout
+from bayesfed.likelihoods.categorical import two_sided
+from bayesfed.likelihoods.predictive import Draws
+from bayesfed.models.network import Network
+from bayesfed.personalization.base import Pool
 from bayesfed.personalization.cavity import Terms, in_shared
 from bayesfed.personalization.context import Candidate, Personal, PersonalizationContext
-from bayesfed.personalization.hierarchical import hierarchical
-from bayesfed.personalization.projection import STEPS, blend, readout_between
+from bayesfed.personalization.finetune import finetune
+from bayesfed.personalization.hierarchical import Hierarchical, hierarchical
+from bayesfed.personalization.label_prior import (
+    in_the_bias,
+    is_skewed,
+    label_prior,
+    offsets_left_out,
+)
+from bayesfed.personalization.prior import prior
+from bayesfed.personalization.projection import STEPS, Projection, blend, readout_between
+from bayesfed.storage.spool import Spool
 from bayesfed.training.trainer import DivergedError
 
 _FEWEST_ROWS = 5
 """With fewer, a standard error says nothing."""
 _MOST_LEFT_OUT = 4000
+"""More rows would add time, and little to a choice."""
 
 Recipe = Callable[[PersonalizationContext], Candidate]
 
@@ -66,29 +78,32 @@ class Field:
         return best
 
 
-def choose(
-    context: PersonalizationContext, alone: Candidate | None, local: Candidate | None
-) -> Personal:
-    """`alone` and `local` are None at a site that cannot train."""
-    if len(context.train if context.exact else context.select) < _FEWEST_ROWS:
-        context = context.with_select_rows()
-        safe = (
-            label_prior.label_prior(context) if label_prior.is_skewed(context) else context.shared
-        )
-        return Personal(safe, alone, local)
-    field = (
-        _by_leaving_out(context, alone) if context.exact else _by_select_rows(context, alone, local)
-    )
-    best = field.winner()
-    return Personal(best.make(context.with_select_rows()), alone, local, *best.lead(field.shared))
+class Auto(Hierarchical):
+    """Under a full covariance `hierarchical` is a candidate, and so its survey is made."""
+
+    name = "auto"
+    needs_variances = needs_global = False
+
+    def pool(self, network: Network, spool: Spool) -> Pool:
+        return super().pool(network, spool) if self.settings.family == "full" else Pool()
+
+    def choose(self, context: PersonalizationContext) -> Personal:
+        if context.own:
+            return Personal(context.rescaled(context.own))
+        if len(context.train if context.exact else context.select) < _FEWEST_ROWS:
+            context = context.with_select_rows()
+            return Personal(label_prior(context) if is_skewed(context) else context.shared)
+        field = _by_leaving_out(context) if context.exact else _by_select_rows(context)
+        best = field.winner()
+        return Personal(best.make(context.with_select_rows()), *best.lead(field.shared))
 
 
-def _by_select_rows(
-    context: PersonalizationContext, alone: Candidate | None, local: Candidate | None
-) -> Field:
+def _by_select_rows(context: PersonalizationContext) -> Field:
+    alone, local, metric = context.alone, context.local, Projection(context.settings).options.metric
+
     def entry(model: Candidate, make: Recipe | None = None) -> Entry:
-        blocks = context.sampler(model.weights).over(context.select)
-        nll = torch.cat([draws.predictive(model.readout).nll(y) for draws, y in blocks])
+        blocks = context.sampler(model.weights).predictives(context.select, model.readout)
+        nll = torch.cat([found.nll(targets) for found, targets in blocks])
         return Entry(nll, make or (lambda _: model))
 
     def refitted(model: Candidate, recipe: Recipe) -> Entry:
@@ -101,23 +116,23 @@ def _by_select_rows(
 
         return entry(model, make)
 
-    skewed = label_prior.is_skewed(context)
-    start = label_prior.label_prior(context) if skewed else context.shared
+    skewed = is_skewed(context)
+    start = label_prior(context) if skewed else context.shared
     shared = safe = entry(context.shared)
     if skewed:
-        safe = entry(start, label_prior.label_prior)
+        safe = entry(start, label_prior)
     if alone is None or local is None:
         return Field(shared, safe, [shared])
 
     def projected(strength: float) -> Entry:
         def make(everything: PersonalizationContext) -> Candidate:
-            near = label_prior.label_prior(everything) if skewed else start
-            return blend(near, far.make(everything), context.settings, strength)
+            near = label_prior(everything) if skewed else start
+            return blend(near, far.make(everything), metric, strength)
 
-        return entry(blend(start, local, context.settings, strength), make)
+        return entry(blend(start, local, metric, strength), make)
 
-    finetune = partial(fitting.finetune, start=context.shared)
-    far = entry(alone) if local is alone else refitted(local, finetune)
+    tuned = partial(finetune, start=context.shared)
+    far = entry(alone) if local is alone else refitted(local, tuned)
     hedge, *between = map(projected, STEPS[1:-1])
     rivals = [shared, safe, hedge, *between, far]
     # A short way towards the site's own fit risks little, and few rows cannot show its gain.
@@ -125,51 +140,50 @@ def _by_select_rows(
         safe = hedge
     outsiders = [] if local is alone else [entry(alone)]
     if not context.point:
-        recipe = partial(fitting.prior, start=label_prior.in_the_bias(context, start), beta=1.0)
+        recipe = partial(prior, start=in_the_bias(context, start), beta=1.0)
         with suppress(DivergedError):
             outsiders.append(refitted(context.rescaled(recipe(context)), recipe))
     return Field(shared, safe, rivals, outsiders)
 
 
-def _by_leaving_out(context: PersonalizationContext, alone: Candidate | None) -> Field:
+def _by_leaving_out(context: PersonalizationContext) -> Field:
     """Under a full covariance every row can judge in its turn: K-fold, with one row a fold."""
-    targets, start = context.train.targets[:_MOST_LEFT_OUT], context.shared
+    targets, start, alone = context.train.targets[:_MOST_LEFT_OUT], context.shared, context.alone
     once = torch.ones(len(context.train), dtype=torch.float64)
 
     def left_out(model: Candidate, counts: Tensor) -> Draws:
-        terms = Terms(context, model.weights.gaussian, model.readout.noise_variance)
+        terms = Terms(context, model.weights.gaussian, model.readout.dispersion)
         return terms.left_out(counts, len(targets))
 
     def entry(draws: Draws, readout: Readout, make: Recipe) -> Entry:
-        return Entry(draws.predictive(readout).nll(targets), make)
+        return Entry(context.likelihood.predictive(draws, readout).nll(targets), make)
 
     def fitted(model: Candidate) -> Entry:
         return entry(left_out(model, once), model.readout, lambda _: context.rescaled(model))
 
     near = left_out(start, in_shared(context))
     shared = safe = entry(near, start.readout, lambda _: start)
-    if label_prior.is_skewed(context):
+    if is_skewed(context):
         logits = two_sided(near.outputs) * start.readout.logit_scale
-        logits = logits + label_prior.offsets_left_out(context, len(targets))
-        safe = entry(replace(near, outputs=logits), Readout(), label_prior.label_prior)
+        logits = logits + offsets_left_out(context, len(targets))
+        safe = entry(replace(near, outputs=logits), Readout(), label_prior)
 
     field = [shared, safe]
     with suppress(DivergedError):
         if context.offset_variances:
             field.append(fitted(hierarchical(context, context.offset_variances)))
         if not context.contributed:  # Bayes's rule, which counts no row twice.
-            field.append(fitted(fitting.prior(context, start, 1.0)))
+            field.append(fitted(prior(context, start, 1.0)))
     if alone is None:
         return Field(shared, safe, field)
 
     far = left_out(alone, once)
     field.append(entry(far, alone.readout, lambda _: alone))
-    settings = context.settings.model_copy(update={"projection_metric": "w2"})
     for strength in STEPS[1:-1]:
         # Under w2 a logit's mean moves in a straight line, and its deviation nearly so.
         share = strength / (1 + strength)
         draws = replace(near, outputs=near.outputs.lerp(far.outputs, share))
-        make = partial(lambda at, _: blend(start, alone, settings, at), strength)
+        make = partial(lambda at, _: blend(start, alone, "w2", at), strength)
         field.append(entry(draws, readout_between(start.readout, alone.readout, share), make))
         # Half way is a hedge: by convexity it is no worse than the mean of the two ends.
         enough = len(context.train) >= context.network.layout.size

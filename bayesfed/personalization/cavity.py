@@ -9,14 +9,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from bayesfed.evaluation.sampler import Draws, quadrature
+from bayesfed.likelihoods.predictive import Draws
 from bayesfed.optim.newton_layer import Layer, mirror
-from bayesfed.optim.newton_likelihoods import Logistic, Softmax
+from bayesfed.optim.newton_likelihoods import quadrature
 from bayesfed.personalization.context import PersonalizationContext
 from bayesfed.posterior.gaussian import Gaussian, Natural
-from bayesfed.seeds import derive, generator
+from bayesfed.seeds import generator
 
 _PAIRS = 32
+"""Mirrored draws of a row's logits. They are whitened, so few are needed."""
 _LEAST_LEFT = 1e-4
 """The least share of a logit's precision that taking out one row may leave."""
 
@@ -25,27 +26,21 @@ class Terms:
     """The factors that a site's training rows contribute to `gaussian`, each row counted once."""
 
     def __init__(
-        self, context: PersonalizationContext, gaussian: Gaussian, noise_variance: float
+        self, context: PersonalizationContext, gaussian: Gaussian, dispersion: float
     ) -> None:
         head = context.network.head
         assert head is not None
-        self._context, self._gaussian, self._noise_variance = context, gaussian, noise_variance
+        self._context, self._gaussian = context, gaussian
         bias = head.bias is not None
         self._layer = Layer(context.features, head.out_features, bias, len(gaussian.mean))
         self._mean, self._variance = map(self._layer.inward, (gaussian.mean, gaussian.variance))
-        seed = derive(context.settings.seed, "newton")
-        self._rule = Logistic() if head.out_features == 1 else Softmax(head.out_features, seed)
+        self._rule = context.trainer.newton_rule(dispersion)
 
     def _at(self, rows: slice, inputs: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
         """The logits' mean and covariance, and the loss's gradient and curvature in them."""
         mean, covariance = self._layer.moments(inputs, self._mean, self._variance)
-        targets = self._context.train.targets[rows]
-        if self._context.regression:
-            gradient = (mean - targets[:, None]) / self._noise_variance
-            curvature = torch.full_like(covariance, 1 / self._noise_variance)
-        else:
-            _, gradient, curvature = self._rule(mean, covariance, targets)
-        weight = counts[rows, None] / self._context.tuning.temperature
+        _, gradient, curvature = self._rule(mean, covariance, self._context.train.targets[rows])
+        weight = counts[rows, None] / self._context.settings.temperature
         return mean, covariance, weight * gradient, weight[..., None] * curvature
 
     def without(self, counts: Tensor) -> Gaussian:
@@ -58,7 +53,7 @@ class Terms:
             layer.add_curvature(total, inputs, curvature)
         left = self._gaussian.natural().precision - layer.outward(mirror(total))
         values, axes = torch.linalg.eigh(left)
-        precision = (axes * values.clamp(min=self._context.tuning.prior_precision)) @ axes.T
+        precision = (axes * values.clamp(min=self._context.settings.prior_precision)) @ axes.T
         return Natural(precision @ self._gaussian.mean + layer.outward(pull), precision).gaussian()
 
     def left_out(self, counts: Tensor, most: int) -> Draws:
@@ -85,7 +80,7 @@ class Terms:
             root = root @ (turn * (1 - taken).clamp(min=_LEAST_LEFT).rsqrt()[:, None]) @ turn.mT
             mean = mean + (root @ root.mT @ gradient[..., None])[..., 0]
             drawn.append(mean + torch.einsum("rij,dj->dri", root @ axes.mT, noise))
-        return Draws(torch.cat(drawn, 1)[:, :most], shares, self._context.regression)
+        return Draws(torch.cat(drawn, 1)[:, :most], shares)
 
 
 def in_shared(context: PersonalizationContext) -> Tensor:
@@ -98,5 +93,5 @@ def cavity(context: PersonalizationContext) -> Gaussian:
     shared = context.shared
     if not context.contributed:
         return shared.weights.gaussian
-    terms = Terms(context, shared.weights.gaussian, shared.readout.noise_variance)
+    terms = Terms(context, shared.weights.gaussian, shared.readout.dispersion)
     return terms.without(in_shared(context))

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from flwr.app import ArrayRecord
 from torch import Tensor
 
 from bayesfed.data.rows import Rows
-from bayesfed.evaluation.sampler import Readout, Sampler
-from bayesfed.evaluation.scoring import best_readout, fits_scale, scale_curve, squared_residual
+from bayesfed.evaluation.sampler import Sampler
+from bayesfed.evaluation.scoring import best_readout, next_dispersion, scale_curve
+from bayesfed.likelihoods import Likelihood, Readout
 from bayesfed.models.network import Network
-from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
-from bayesfed.settings import Settings
-from bayesfed.training.recipes import Tuning
-from bayesfed.training.trainer import Trainer
+from bayesfed.settings import Resolved
+from bayesfed.training.trainer import DivergedError, Trainer
 
 QUICK_SAMPLES = 8
 """Draws behind a comparison of candidates, which all meet the same draws."""
-_NOISE_PRIOR_ROWS = 10
+_PRIOR_ROWS = 10
+"""The federation's dispersion counts as so many rows against a site's own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +34,26 @@ class Candidate:
     readout: Readout
     strength: float | None = None
 
+    def then(self, name: str) -> str:
+        """The name of a personaliser that began from this."""
+        return name if self.name == "none" else f"{self.name}+{name}"
+
 
 @dataclass(frozen=True, eq=False)
 class Personal:
-    """`alone` is what the site's own rows give, and `local` is the far end of its projection."""
+    """If the model was chosen, `margin` is how much lower its NLL was than the global one's."""
 
     model: Candidate
-    alone: Candidate | None = None
-    local: Candidate | None = None
     margin: float | None = None
     margin_error: float | None = None
-    notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class PersonalizationContext:
     """All that a personaliser may use. The calibration and test rows are not among it."""
 
     site: str
-    settings: Settings
+    settings: Resolved
     trainer: Trainer
     train: Rows
     select: Rows
@@ -61,16 +64,19 @@ class PersonalizationContext:
     contributed: int
     """How many rows, from the start of `train`, the global posterior has learned from."""
     offset_variances: list[float] = field(default_factory=list)
-    pooled_head: Gaussian | None = None
-    """The server's VANEB estimate of this site's last layer."""
+    pooled: Mapping[str, ArrayRecord] = field(default_factory=dict)
+    """The `records` that the personaliser's pool has for this site."""
+    own: Candidate | None = None
+    """A personal model that the method itself has trained."""
+    alone: Candidate | None = None
+    """What the site's own rows give, once that is fitted."""
+    local: Candidate | None = None
+    """The far end of its projection, likewise."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def network(self) -> Network:
         return self.trainer.network
-
-    @cached_property
-    def tuning(self) -> Tuning:
-        return Tuning(**{name: getattr(self.settings, name) for name in Tuning.model_fields})
 
     @property
     def exact(self) -> bool:
@@ -81,12 +87,19 @@ class PersonalizationContext:
         return self.shared.weights.gaussian.is_point
 
     @property
-    def regression(self) -> bool:
-        return self.network.schema.task == "regression"
+    def likelihood(self) -> Likelihood:
+        return self.network.likelihood
 
     @property
-    def learns_noise(self) -> bool:
-        return self.regression and self.settings.noise_variance is None
+    def can_train(self) -> bool:
+        """Running statistics, such as BatchNorm's, cannot be taken from one row."""
+        return len(self.train) > bool(self.first.buffers)
+
+    def ends(self) -> tuple[Candidate, Candidate]:
+        """`alone` and `local`, for a personaliser that cannot work where they could not."""
+        if self.alone is None or self.local is None:
+            raise DivergedError("it cannot train on its own rows")
+        return self.alone, self.local
 
     @cached_property
     def features(self) -> Tensor:
@@ -107,17 +120,19 @@ class PersonalizationContext:
         return Sampler(self.network, weights, samples, self.settings.seed)
 
     def rescaled(self, model: Candidate) -> Candidate:
-        """With the logit scale or the noise variance that suits its weights at this site."""
+        """With the readout that suits its weights at this site."""
         readout, sampler = model.readout, self.sampler(model.weights)
-        if fits_scale(self.settings, self.network):
+        if self.likelihood.fits_readout(self.network.linear):
             curve = scale_curve(sampler, readout, self.select)
-            readout = best_readout(curve, readout, self.regression)
-        elif self.learns_noise:
-            noise = self.noise_after(model.weights, readout.noise_variance)
-            readout = readout.model_copy(update={"noise_variance": noise})
+            readout = best_readout(curve, readout, self.likelihood)
+        else:
+            readout = self.refitted(model.weights, readout)
         return replace(model, readout=readout)
 
-    def noise_after(self, weights: Weights, before: float) -> float:
-        """One step of EM on the training rows. A site with few stays near `before`."""
-        share = len(self.train) / (len(self.train) + _NOISE_PRIOR_ROWS)
-        return share * squared_residual(self.sampler(weights), self.train) + (1 - share) * before
+    def refitted(self, weights: Weights, readout: Readout) -> Readout:
+        """After a step of EM on the training rows. A site with few stays near `readout`."""
+        if not self.likelihood.learns_dispersion:
+            return readout
+        share, before = len(self.train) / (len(self.train) + _PRIOR_ROWS), readout.dispersion
+        own = next_dispersion(self.sampler(weights), self.train, before)
+        return readout.replace(dispersion=share * own + (1 - share) * before)

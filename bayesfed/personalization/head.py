@@ -1,4 +1,4 @@
-"""A site's own last layer on the shared body, which VANEB then shrinks towards the others'."""
+"""Fitting a site's own last layer on the shared body."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bayesfed.models.network import Network, two_sided
-from bayesfed.personalization.context import Candidate, PersonalizationContext
+from bayesfed.models.network import Network
+from bayesfed.personalization.context import PersonalizationContext
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.posterior.weights import Weights
 from bayesfed.training.trainer import DivergedError
 
 _STEPS = 60
-_LEAST_SCALE, _MOST_SCALE = 0.02, 10.0
+"""Of L-BFGS, which is preconditioned by the Fisher and so needs few."""
 
 
 def head_positions(network: Network) -> Tensor:
@@ -36,18 +35,14 @@ def fit_head(
     assert head is not None
     features, targets = (network.move(x[rows]) for x in (context.features, context.train.targets))
     centre = network.move(centre)
-    held, noise = network.move(torch.as_tensor(precision)), shared.readout.noise_variance
+    held, dispersion = network.move(torch.as_tensor(precision)), shared.readout.dispersion
 
     def outputs(flat: Tensor) -> Tensor:
         weight, bias = flat.tensor_split([head.weight.numel()])
         return functional.linear(features, weight.view_as(head.weight), bias if len(bias) else None)
 
     def fisher(flat: Tensor) -> Tensor:
-        if context.regression:
-            curvature = features.new_full((len(features), 1), 1 / noise)
-        else:
-            chance = two_sided(outputs(flat)).softmax(1)[:, -head.out_features :]
-            curvature = chance * (1 - chance)
+        curvature = context.likelihood.curvature(outputs(flat), targets, dispersion)
         both = torch.cat([(curvature.T @ features.square()).flatten(), curvature.sum(0)])
         return held + both[: len(flat)]
 
@@ -59,7 +54,7 @@ def fit_head(
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = network.criterion(outputs(centre + unit * move), targets, noise) * len(targets)
+        loss = network.criterion(outputs(centre + unit * move), targets, dispersion) * len(targets)
         loss = loss + (held * (unit * move).square()).sum() / 2
         loss.backward()
         return loss.detach()
@@ -70,31 +65,3 @@ def fit_head(
     if not (mean.isfinite().all() and (variance > 0).all()):
         raise DivergedError("the fit of its last layer diverged")
     return Gaussian(mean.cpu(), variance.cpu())
-
-
-def own_head(context: PersonalizationContext) -> Gaussian:
-    """What a site tells VANEB: its estimate, and that estimate's sampling variance.
-
-    Where the rows are separable the inverse Fisher is many times too large, and everything would
-    be shrunk away. So it is scaled to match how much fits to two halves of the rows differ.
-    """
-    ridge = context.tuning.prior_precision
-    centre = context.shared.weights.gaussian.mean[head_positions(context.network)]
-    whole = fit_head(context, centre, ridge)
-    if len(context.train) < 2:
-        return whole
-    even, odd = (fit_head(context, centre, ridge / 2, slice(at, None, 2)).mean for at in (0, 1))
-    scale = (even - odd).square().sum() / 4 / whole.variance.sum()
-    return Gaussian(whole.mean, whole.variance * scale.clamp(_LEAST_SCALE, _MOST_SCALE))
-
-
-def with_head(context: PersonalizationContext, name: str, head: Gaussian) -> Candidate:
-    """The global posterior with this last layer, whose variance adds to the global one's."""
-    shared, positions = context.shared.weights, head_positions(context.network)
-    mean, variance = shared.gaussian.mean, shared.gaussian.variance
-    mean = mean.index_copy(0, positions, head.mean.to(mean.dtype))
-    if not context.point:
-        extra = torch.zeros_like(mean).index_copy_(0, positions, head.variance.to(mean.dtype))
-        variance = variance + (extra.diag() if context.exact else extra)
-    weights = Weights(Gaussian(mean, variance), shared.buffers)
-    return Candidate(name, weights, context.shared.readout)

@@ -13,16 +13,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bayesfed.personalization.base import Personalizer
 from bayesfed.personalization.context import Candidate, PersonalizationContext
 from bayesfed.personalization.head import head_positions
 from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.training.trainer import DivergedError
 
 _CONCENTRATIONS = 2.0 ** torch.arange(-1, 11, dtype=torch.float64)[:, None]
+"""From a site with labels all its own, at ½, to one like the federation, at 1,024."""
 _STRONG = math.log(20)
+"""Kass and Raftery's (1995) bound for strong evidence."""
+
+
+class LabelPrior(Personalizer):
+    name = "label-prior"
+
+    def fit(self, context: PersonalizationContext) -> Candidate:
+        if not context.network.schema.classes:
+            raise DivergedError("a regression has no labels")
+        return label_prior(context)
 
 
 def _counts(context: PersonalizationContext) -> Tensor:
-    return torch.bincount(context.train.targets, minlength=context.network.schema.outputs).double()
+    return torch.bincount(context.train.targets, minlength=context.likelihood.outputs).double()
 
 
 def _overall(context: PersonalizationContext) -> Tensor:
@@ -44,7 +57,7 @@ def _offset(counts: Tensor, overall: Tensor) -> Tensor:
 
 def is_skewed(context: PersonalizationContext) -> bool:
     """Whether the training labels favour frequencies of the site's own by 20 to 1."""
-    if context.regression:
+    if not context.network.schema.classes:
         return False
     counts, overall = _counts(context), _overall(context)
     own = _evidence(counts, overall).logsumexp(0) - math.log(len(_CONCENTRATIONS))
@@ -53,7 +66,7 @@ def is_skewed(context: PersonalizationContext) -> bool:
 
 def label_prior(context: PersonalizationContext) -> Candidate:
     offset = _offset(_counts(context), _overall(context)).tolist()
-    readout = context.shared.readout.model_copy(update={"logit_offset": offset})
+    readout = context.shared.readout.replace(logit_offset=offset)
     return Candidate("label-prior", context.shared.weights, readout)
 
 

@@ -4,39 +4,70 @@ from __future__ import annotations
 
 import math
 from itertools import zip_longest
+from typing import Literal, Self
 
+from pydantic import model_validator
 from torch import Tensor
 
-from bayesfed.evaluation.sampler import Readout
-from bayesfed.personalization.context import Candidate
+from bayesfed import settings as keys
+from bayesfed.likelihoods import Readout
+from bayesfed.personalization.base import Personalizer
+from bayesfed.personalization.context import Candidate, PersonalizationContext
 from bayesfed.posterior.projection import project, strength_for
 from bayesfed.posterior.weights import Weights
-from bayesfed.settings import Settings
+from bayesfed.settings import key
 
 STEPS = (0.0, 1 / 3, 1.0, 3.0, math.inf)
 """The λ of each step of a sweep, whose local weights are 0, ¼, ½, ¾ and 1."""
 
 
-def projection(shared: Candidate, local: Candidate, settings: Settings) -> Candidate:
-    """At the λ or the radius that `settings` give."""
-    strength = 1.0 if settings.projection_lambda is None else settings.projection_lambda
-    if settings.projection_radius is not None:
-        ends = shared.weights.gaussian, local.weights.gaussian
-        strength = strength_for(*ends, settings.projection_metric, settings.projection_radius)
-    return blend(shared, local, settings, strength)
+class Projection(Personalizer):
+    name = "projection"
+
+    class Options(keys.Options):
+        # fmt: off
+        metric: Literal["w2", "rkl"] = key(
+            "projection.metric", "w2", "The geometry of `projection`.", closing=True)
+        strength: float | None = key(
+            "projection.lambda", None, "λ: the local posterior's weight is λ/(1+λ); 1 by default.",
+            closing=True, ge=0)
+        radius: float | None = key(
+            "projection.radius", None,
+            "In place of λ: the greatest distance from the local posterior.", closing=True, ge=0)
+        # fmt: on
+
+        @model_validator(mode="after")
+        def _one_knob(self) -> Self:
+            if self.strength is not None and self.radius is not None:
+                raise ValueError(
+                    "give projection.lambda or projection.radius, and set the other to auto"
+                )
+            return self
+
+    def fit(self, context: PersonalizationContext) -> Candidate:
+        return self.project(context.shared, context.ends()[1])
+
+    def project(self, shared: Candidate, local: Candidate) -> Candidate:
+        """At the λ or the radius that the options give."""
+        strength = 1.0 if self.options.strength is None else self.options.strength
+        if self.options.radius is not None:
+            ends = shared.weights.gaussian, local.weights.gaussian
+            strength = strength_for(*ends, self.options.metric, self.options.radius)
+        return blend(shared, local, self.options.metric, strength)
 
 
-def blend(shared: Candidate, local: Candidate, settings: Settings, strength: float) -> Candidate:
+def blend(
+    shared: Candidate, local: Candidate, metric: Literal["w2", "rkl"], strength: float
+) -> Candidate:
     """Buffers and readouts move in step with the posterior, so the ends are the two models."""
     share = 1 - 1 / (1 + strength)
-    name = "projection" if shared.name == "none" else f"{shared.name}+projection"
+    name = shared.then("projection")
     if share in (0, 1):
         end = local if share else shared
         return Candidate(name, end.weights, end.readout, None if share else 0.0)
     first, second = shared.weights, local.weights
-    metric = settings.projection_metric
     gaussian = project(first.gaussian, second.gaussian, metric, strength=strength)
-    buffers = {key: _between(b, second.buffers[key], share) for key, b in first.buffers.items()}
+    buffers = {n: _between(b, second.buffers[n], share) for n, b in first.buffers.items()}
     readout = readout_between(shared.readout, local.readout, share)
     return Candidate(name, Weights(gaussian, buffers), readout, strength)
 
@@ -46,7 +77,7 @@ def readout_between(near: Readout, far: Readout, share: float) -> Readout:
     return Readout(
         logit_scale=near.logit_scale * (far.logit_scale / near.logit_scale) ** share,
         logit_offset=[(1 - share) * one + share * other for one, other in offsets],
-        noise_variance=near.noise_variance * (far.noise_variance / near.noise_variance) ** share,
+        dispersion=near.dispersion * (far.dispersion / near.dispersion) ** share,
     )
 
 

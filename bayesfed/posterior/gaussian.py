@@ -48,12 +48,6 @@ class Natural:
     precision: Tensor
 
     @classmethod
-    def prior(cls, precision: float, like: Tensor, full: bool = False) -> Natural:
-        """The zero-mean isotropic prior, in the size and dtype of the vector `like`."""
-        diagonal = torch.full_like(like, precision)
-        return cls(torch.zeros_like(like), diagonal.diag() if full else diagonal)
-
-    @classmethod
     def isotropic(cls, mean: Tensor, precision: float) -> Natural:
         return cls(mean * precision, torch.full_like(mean, precision))
 

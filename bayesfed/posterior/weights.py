@@ -60,7 +60,7 @@ class Weights:
             gaussian = Gaussian(mean, layout.join(named, ".variance"))
         else:
             gaussian = Gaussian.point(mean)
-        return cls(gaussian, _buffers(named))
+        return cls(gaussian, buffers_in(named))
 
     def packed(self) -> dict[str, Tensor]:
         """The same as flat tensors, which need no layout and are read back without a copy."""
@@ -74,10 +74,10 @@ class Weights:
         mean = packed["mean"]
         spread = "variance" in packed
         gaussian = Gaussian(mean, packed["variance"]) if spread else Gaussian.point(mean)
-        return cls(gaussian, _buffers(packed))
+        return cls(gaussian, buffers_in(packed))
 
 
-def _buffers(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def buffers_in(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         key.removesuffix(".buffer"): tensor.clone()
         for key, tensor in named.items()

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bayesfed.errors import UserError
-from bayesfed.evaluation import metrics
 from bayesfed.evaluation.wording import TITLES, counted, number
 from bayesfed.report import training, trust
 from bayesfed.report.charts import Bar, Chart, Point, Series, chart
@@ -16,6 +15,7 @@ from bayesfed.report.entries import Entry, seed_of, table, title
 from bayesfed.report.page import Page, Section, Table, Verdict, save
 from bayesfed.report.results import Difference, Results, student
 from bayesfed.report.sites import difference_cells
+from bayesfed.tallies import add
 
 _STYLES = 8
 _FURTHER = (
@@ -27,7 +27,7 @@ _FURTHER = (
 
 def write_comparison(entries: Sequence[Entry], out: Path, notes: Sequence[str] = ()) -> Path:
     runs = [run for entry in entries for run in entry.runs]
-    if len({run.regression for run in runs}) > 1:
+    if len({run.card.data.task for run in runs}) > 1:
         raise UserError("a classification and a regression cannot be compared")
     alike = _same_data(runs)
     caution = "these runs differ in their data or its split, so their figures do not compare"
@@ -141,10 +141,10 @@ def _styled(entries: Sequence[Entry]) -> list[tuple[Entry, str]]:
 
 def _trust(entries: Sequence[Entry]) -> Section | None:
     models = [
-        (e.label, style, metrics.add(list(r.models.values())[-1] for r in e.runs if r.models))
+        (e.label, style, add(list(r.models.values())[-1] for r in e.runs if r.models))
         for e, style in _styled(entries)
     ]
-    charts = trust.charts(models, entries[0].runs[0].regression)
+    charts = trust.charts(models, entries[0].runs[0].likelihood.wording)
     text = "Of the models that the sites end with, on their held-out rows under all seeds together."
     return Section("When to distrust them", [text], charts) if any(charts) else None
 

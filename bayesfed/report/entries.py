@@ -89,7 +89,7 @@ def grouped(runs: Sequence[Results]) -> list[Entry]:
         peers = [other for other, _ in groups if other["method"] == keys["method"]]
         words = [f"{k}={v}" for k, v in keys.items() if any(p.get(k) != v for p in peers)]
         words += [f"({members[0].folder})"] if peers.count(keys) > 1 else []
-        return " ".join([str(keys["method"]), *words])
+        return " ".join([members[0].summary["method"], *words])
 
     return [Entry(label(keys, members), members) for keys, members in groups]
 

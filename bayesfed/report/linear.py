@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from bayesfed.evaluation.wording import counted, number
-from bayesfed.inference.coefficients import Coefficient, coefficients, reference_class
+from bayesfed.inference.coefficients import Coefficient, coefficients
 from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
+from bayesfed.likelihoods import Likelihood
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.report.charts import Bar, bars
 from bayesfed.report.page import Section, Table
@@ -20,9 +21,12 @@ def section(results: Results) -> Section | None:
     file = results.folder / POSTERIOR
     if results.card.settings["model.kind"] != "linear" or not file.exists():
         return None
-    weights, _, card = read_posterior(file)
+    weights, layout, card = read_posterior(file)
     gaussian, schema = weights.gaussian, card.data
-    found = coefficients(gaussian, card)
+    if layout.size > math.prod(schema.input_shape) + 1 and not schema.classes:
+        return None  # Only the likelihood's own code knows what several outputs mean.
+    likelihood = results.likelihood
+    found = coefficients(gaussian, card, likelihood)
     terms = sorted((c for c in found if not c.intercept), key=_strength)
     terms = terms[: _MOST_ROWS if schema.table else _SHOWN]
     spans = [(c.mean - Z95 * c.deviation, c.mean, c.mean + Z95 * c.deviation) for c in terms]
@@ -37,18 +41,18 @@ def section(results: Results) -> Section | None:
     ]
     intercepts = [c for c in found if c.intercept][:_SHOWN]
     cells = [
-        _cells(coefficient, card, not gaussian.is_point) | {"effect": bar}
+        _cells(coefficient, card, likelihood.ratio, not gaussian.is_point) | {"effect": bar}
         for coefficient, bar in zip(terms + intercepts, drawn + [""] * len(intercepts), strict=True)
     ]
     left_out = len(found) - len(cells)
-    text = _explanation(gaussian, card)
+    text = _explanation(gaussian, card, likelihood)
     text += f" The weakest {counted(left_out, 'coefficient')} are left out." if left_out else ""
     table = Table(
         list(cells[0]),
         [list(row.values()) for row in cells],
         _SHOWN if len(cells) > _SHOWN + 8 else None,
         f"The other {len(cells) - _SHOWN} rows",
-        words=(0, 1) if schema.outputs > 2 else (0,),
+        words=(0, 1) if len(schema.classes) > 2 else (0,),
     )
     return Section("What the model has learned", [text], tables=[table])
 
@@ -57,19 +61,19 @@ def _strength(coefficient: Coefficient) -> float:
     return -abs(coefficient.mean * coefficient.unit)
 
 
-def _cells(c: Coefficient, card: Card, uncertain: bool) -> dict[str, str | Bar]:
+def _cells(c: Coefficient, card: Card, ratio: str, uncertain: bool) -> dict[str, str | Bar]:
     low, high = c.mean - Z95 * c.deviation, c.mean + Z95 * c.deviation
     cells: dict[str, str | Bar] = {"column": c.name}
-    if card.data.outputs > 2:
+    if len(card.data.classes) > 2:
         cells["class"] = c.outcome
     cells["coefficient"] = number(c.mean, "+")
     if uncertain:
         cells["95% credible interval"] = f"{number(low, '+')} to {number(high, '+')}"
-    if card.data.classes:
+    if ratio:
         odds = (
             f"{_ratio(c.mean)} ({_ratio(low)} to {_ratio(high)})" if uncertain else _ratio(c.mean)
         )
-        cells["odds ratio"] = "" if c.intercept else odds
+        cells[ratio] = "" if c.intercept else odds
     return cells
 
 
@@ -79,15 +83,8 @@ def _ratio(log_odds: float) -> str:
     return number(math.exp(log_odds)) if abs(log_odds) < 700 else "∞" if log_odds > 0 else "0"
 
 
-def _explanation(gaussian: Gaussian, card: Card) -> str:
-    schema = card.data
-    target = schema.table.target if schema.table else "the target"
-    if not schema.classes:
-        change = target
-    else:
-        which = f"“{schema.classes[1]}”" if schema.outputs == 2 else "the class"
-        base = schema.classes[reference_class(schema)]
-        change = f"the log odds that {target} is {which} rather than “{base}”"
+def _explanation(gaussian: Gaussian, card: Card, likelihood: Likelihood) -> str:
+    change = likelihood.effect(card.data.table.target if card.data.table else "the target")
     text = (
         f"Each coefficient of the {'personal' if card.site else 'global'} model is the change in"
         f" {change} for one unit of the column, with the others held fixed. These are associations,"

@@ -73,6 +73,6 @@ def _template() -> jinja2.Template:
 def save(page: Page, file: Path) -> Path:
     """A page can be drawn again, so it is not forced to the disk."""
     text = _template().render(page=page, version=__version__, format=FORMAT)
-    with replacing(file, durable=False) as partial:
+    with replacing(file) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
     return file

@@ -11,13 +11,17 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
+from scipy.special import stdtrit
+
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.wording import number
 from bayesfed.inference.saved import DETAILS, SUMMARY, Card, read_metrics
+from bayesfed.likelihoods import Likelihood, likelihood_to_describe
 from bayesfed.report.page import Tone
+from bayesfed.settings import Settings
 from bayesfed.storage.files import read_json
+from bayesfed.tallies import Tally, add
 
 Z95 = NormalDist().inv_cdf(0.975)
 NAMES = {"alone": "alone", "shared": "global", "personal": "personal"}
@@ -72,20 +76,25 @@ class Results:
         notes = self.summary["sites"][self.site].get("notes", []) if self.site else []
         return [f"This site: {note}" for note in notes]
 
-    @property
-    def regression(self) -> bool:
-        return self.card.data.task == "regression"
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return likelihood_to_describe(Settings.of(self.card.settings), self.card.data)
 
     @property
     def headline(self) -> str:
-        """The figure that stands beside NLL."""
-        return "rmse" if self.regression else "accuracy"
+        return self.likelihood.wording.headline
+
+    @property
+    def went_alone(self) -> bool:
+        """Whether the sites scored models of their own, and there was no global one."""
+        sites = self.details["sites"].values()
+        return any(c.get("personal") for c in sites) and not any(c.get("shared") for c in sites)
 
     @cached_property
     def counts(self) -> dict[str, dict[str, Tally]]:
-        """Each site's counts by role. Under `local`, a site's own model is the one it has alone."""
+        """Each site's counts by role. With no global model, its own is the one it has alone."""
         sites: dict[str, dict[str, Tally]] = self.details["sites"]
-        if self.summary["method"] != "local":
+        if not self.went_alone:
             return sites
         return {site: {"alone": counts.get("personal", {})} for site, counts in sites.items()}
 
@@ -93,7 +102,7 @@ class Results:
     def totals(self) -> dict[str, Tally]:
         """The counts of all sites together."""
         parts = {part for counts in self.counts.values() for part in counts}
-        sums = {p: metrics.add(c.get(p, {}) for c in self.counts.values()) for p in parts}
+        sums = {p: add(c.get(p, {}) for c in self.counts.values()) for p in parts}
         return {part: tally for part, tally in sums.items() if tally}
 
     @cached_property
@@ -160,10 +169,5 @@ class Difference:
 
 
 def student(freedom: float) -> float:
-    """The 97.5% point of Student's t: exact up to 2 degrees of freedom, and then within 1%."""
-    if freedom < 3:
-        return math.tan(0.475 * math.pi) if freedom < 2 else 0.95 * math.sqrt(2 / (1 - 0.95**2))
-    z = Z95
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96
-    third = (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    return z + terms[0] / freedom + terms[1] / freedom**2 + third / freedom**3
+    """The 97.5% point of Student's t."""
+    return float(stdtrit(max(freedom, 1), 0.975))

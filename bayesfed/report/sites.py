@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.wording import TITLES, counted, figure
 from bayesfed.report.charts import Axis, Bar, Chart, Series, bars, chart
 from bayesfed.report.page import Section, Table
 from bayesfed.report.results import NAMES, TONES, Difference, Results
+from bayesfed.tallies import Tally, bins_of
 
 FEW_SITES = 12
 """More are drawn in a chart, and most of their rows are folded away."""
@@ -113,7 +113,7 @@ def tradeoff(results: Results) -> Section | None:
     def curves(key: str) -> list[Series]:
         series = []
         for part, name, style in (("own", own, "personal"), ("common", "common rows", "global")):
-            rows, sums = (metrics.bins_of(tally, f"{part}-{k}") for k in ("rows", key))
+            rows, sums = (bins_of(tally, f"{part}-{k}") for k in ("rows", key))
             last = max(rows, default=0) or 1
             points = [(k / last, sums[k] / n) for k, n in rows.items() if n > 0 and k in sums]
             series.append(Series(name, style, points, "both"))
@@ -121,9 +121,7 @@ def tradeoff(results: Results) -> Section | None:
 
     weight = Axis("weight on the site's local posterior", "share", (0, 1))
     charts = [
-        chart("Accuracy along the path", "", weight, Axis("accuracy", "share"), curves("correct"))
-        if not results.regression
-        else None,
+        chart("Accuracy along the path", "", weight, Axis("accuracy", "share"), curves("correct")),
         chart("NLL along the path", "", weight, Axis("NLL"), curves("nll")),
     ]
     text = (

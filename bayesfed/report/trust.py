@@ -8,11 +8,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.metrics import Tally
-from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
+from bayesfed.evaluation.wording import SHARES, TITLES, counted, figure, ood_sentence
+from bayesfed.likelihoods.base import Wording
+from bayesfed.likelihoods.gaussian import LEVEL_BINS
+from bayesfed.likelihoods.predictive import UNCERTAINTY_BINS_PER_NAT, UNCERTAINTY_SCORES
 from bayesfed.report.charts import Axis, Chart, Point, Series, Whisker, chart
 from bayesfed.report.page import Section, Table
 from bayesfed.report.results import Z95, Results
+from bayesfed.tallies import Tally, add, bins_of
 
 COLUMNS = TITLES | {
     "sensitivity": "sensitivity",
@@ -37,22 +40,22 @@ def section(results: Results) -> Section | None:
         [model, f"{own['rows']:,}", *(figure(n, own[n]) if n in own else "" for n in names)]
         for model, own in scored.items()
     ]
-    kind = "intervals" if results.regression else "sets of classes"
+    wording = results.likelihood.wording
     text = (
-        f"Predictions come with {kind} meant to hold the truth"
+        f"Predictions come with {wording.region} meant to hold the truth"
         f" {100 * float(results.card.settings['coverage']):g}% of the time. Coverage is how often"
         " they did on held-out rows."
     )
     return Section(
         "When to distrust it",
         [text],
-        [*charts(models, results.regression, marked=True), _unfamiliar(results)],
+        [*charts(models, wording, marked=True), _unfamiliar(results)],
         [Table(["model", "rows", *(COLUMNS[name] for name in names)], rows)],
     )
 
 
 def charts(
-    models: Sequence[tuple[str, str, Tally]], regression: bool, marked: bool = False
+    models: Sequence[tuple[str, str, Tally]], wording: Wording, marked: bool = False
 ) -> list[Chart | None]:
     """The reliability diagram and the deferral curve of each (name, style, counts).
 
@@ -60,20 +63,19 @@ def charts(
     """
     reliable = []
     for position, (name, style, tally) in enumerate(models, 1):
-        points, whiskers = levels(tally) if regression else reliability(tally)
+        points, whiskers = levels(tally) if bins_of(tally, "level-rows") else reliability(tally)
         wanted = marked and position == len(models)
         reliable.append(Series(name, style, points, "both", whiskers if wanted else ()))
     least = math.floor(5 * min((x for s in reliable for x, _ in s.points), default=0)) / 5
     reliable.insert(0, Series("", "guide", [(least, least), (1, 1)]))
-    said, seen = ("stated level", "targets inside") if regression else ("confidence", "accuracy")
-    deferred = [Series(name, style, deferral(tally, regression)) for name, style, tally in models]
+    deferred = [Series(name, style, deferral(tally)) for name, style, tally in models]
     return [
         chart(
             "Reliability",
             "On the diagonal, the model is right as often as it says. Below it, it is too sure."
             + (" Bars are 95% intervals." if marked else ""),
-            Axis(f"{said} of the model's own interval" if regression else said, "share"),
-            Axis(seen, "share"),
+            Axis(wording.stated, "share"),
+            Axis(wording.observed, "share"),
             reliable,
         ),
         chart(
@@ -81,9 +83,9 @@ def charts(
             "The least sure cases go to a person first. A falling curve shows that the model knows"
             " where it errs.",
             Axis("cases deferred", "share", (0, 1)),
-            Axis("RMSE of the rest", reach=(0,))
-            if regression
-            else Axis("errors among the rest", "share", (0,)),
+            Axis(f"{wording.error} among the rest", "share", (0,))
+            if wording.headline in SHARES
+            else Axis(f"{wording.error} of the rest", reach=(0,)),
             deferred,
         ),
     ]
@@ -91,9 +93,7 @@ def charts(
 
 def reliability(tally: Tally) -> tuple[list[Point], list[Whisker]]:
     """Confidence and accuracy by bin. Bins with few rows join the next, or else the last."""
-    rows, sure, right = (
-        metrics.bins_of(tally, f"bin-{k}") for k in ("rows", "confidence", "correct")
-    )
+    rows, sure, right = (bins_of(tally, f"bin-{k}") for k in ("rows", "confidence", "correct"))
     total = sum(rows.values())
     least, groups = max(min(2 * _FEWEST_ROWS, total / 4), total / 100), [list[int]()]
     for number in rows:
@@ -107,7 +107,7 @@ def reliability(tally: Tally) -> tuple[list[Point], list[Whisker]]:
 
 
 def levels(tally: Tally) -> tuple[list[Point], list[Whisker]]:
-    counts, bins = metrics.bins_of(tally, "level-rows"), metrics.LEVEL_BINS
+    counts, bins = bins_of(tally, "level-rows"), LEVEL_BINS
     inside = itertools.accumulate(counts.get(b, 0.0) for b in range(bins - 1))
     rows = sum(counts.values())
     return _observed([(b / bins, hits, rows) for b, hits in enumerate(inside, 1) if rows > 0])
@@ -123,15 +123,15 @@ def _observed(cells: Sequence[tuple[float, float, float]]) -> tuple[list[Point],
     return [(stated, hits / rows) for stated, hits, rows in cells], whiskers
 
 
-def deferral(tally: Tally, regression: bool) -> list[Point]:
+def deferral(tally: Tally) -> list[Point]:
     """The share deferred and the error on the rest. It is empty if all rows are equally sure."""
-    counts, errors = metrics.bins_of(tally, "doubt-rows"), metrics.bins_of(tally, "doubt-error")
+    counts, errors = bins_of(tally, "doubt-rows"), bins_of(tally, "doubt-error")
     total, kept, error, curve = sum(counts.values()), 0.0, 0.0, []
     for number, rows in counts.items():
         kept, error = kept + rows, error + errors.get(number, 0.0)
         if kept >= max(_FEWEST_ROWS, total / 10):
             mean = max(error, 0) / kept
-            curve.append((1 - kept / total, math.sqrt(mean) if regression else mean))
+            curve.append((1 - kept / total, math.sqrt(mean) if "squared-error" in tally else mean))
     return curve[::-1] if len(curve) > 1 else []
 
 
@@ -139,10 +139,10 @@ def _unfamiliar(results: Results) -> Chart | None:
     if not (ood := results.summary.get("ood")):
         return None
     tried = (site["personal"] for site in results.details["sites"].values() if site["unfamiliar"])
-    familiar = results.details["global"] if ood["model"] == "global" else metrics.add(tried)
-    key = metrics.UNCERTAINTY_SCORES[ood["score"]]
+    familiar = results.details["global"] if ood["model"] == "global" else add(tried)
+    key = UNCERTAINTY_SCORES[ood["score"]]
     tallies, classes = (familiar, results.details["unfamiliar"]), len(results.card.data.classes)
-    both = [_by_logarithm(metrics.bins_of(tally, key), classes) for tally in tallies]
+    both = [_by_logarithm(bins_of(tally, key), classes) for tally in tallies]
     first, last = min(map(_low_bin, both)), max(map(max, both))
     width = math.ceil((last - first + 1) / _HISTOGRAM_BINS)
     styles = ("familiar", "personal"), ("unfamiliar", "global")
@@ -163,8 +163,11 @@ def _by_logarithm(counts: Mapping[int, float], classes: int) -> dict[int, float]
     """The same rows in bins that are equally wide on a logarithmic axis."""
     merged: dict[int, float] = {}
     for number, rows in counts.items():
-        place = math.log(metrics.uncertainty_at(number, classes))
-        at = math.floor(place * metrics.UNCERTAINTY_BINS_PER_NAT)
+        odds = math.exp(
+            (number + 0.5) / UNCERTAINTY_BINS_PER_NAT
+        )  # Among classes a bin is a logit.
+        place = math.log(math.log(classes) * odds / (1 + odds) if classes else odds)
+        at = math.floor(place * UNCERTAINTY_BINS_PER_NAT)
         merged[at] = merged.get(at, 0.0) + rows
     return merged
 
@@ -181,7 +184,7 @@ def _outline(counts: Mapping[int, float], first: int, width: int) -> list[Point]
         merged[max(number - first, 0) // width] += int(rows)
 
     def edge(group: int) -> float:
-        return math.exp((first + group * width) / metrics.UNCERTAINTY_BINS_PER_NAT)
+        return math.exp((first + group * width) / UNCERTAINTY_BINS_PER_NAT)
 
     groups, total = range(min(merged), max(merged) + 1), merged.total()
     tops = [(edge(group + side), merged[group] / total) for group in groups for side in (0, 1)]

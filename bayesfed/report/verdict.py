@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from bayesfed.evaluation import conformal, metrics
-from bayesfed.evaluation.metrics import Tally
 from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
 from bayesfed.report import trust
 from bayesfed.report.page import Tone, Verdict
 from bayesfed.report.results import TONES, Difference, Results
+from bayesfed.tallies import Tally, add
 
 _HEADLINES: dict[Tone, str] = {
     "good": "Yes: the federation beats going alone",
@@ -32,7 +32,7 @@ def of(results: Results) -> Verdict:
     if short and not results.site:
         reasons.append(
             f"At {counted(short, 'site')}, too few rows were held back to guarantee the coverage of"
-            f" the personal model's {'intervals' if results.regression else 'sets'}."
+            f" the personal model's {results.likelihood.wording.region}."
         )
     if (found := results.summary.get("diagnostics")) is not None:
         reasons.append(
@@ -57,7 +57,7 @@ def _worth(results: Results) -> tuple[Tone, str, list[str]]:
     if not paired:
         return "unclear", *_unanswered(results)
     roles = ("personal", "alone", "differences")
-    totals = {part: metrics.add(counts.get(part, {}) for counts in paired) for part in roles}
+    totals = {part: add(counts.get(part, {}) for counts in paired) for part in roles}
     differences = _differences(results, totals)
     joined, alone = metrics.figures(totals["personal"]), metrics.figures(totals["alone"])
     told = [
@@ -93,7 +93,7 @@ def _unanswered(results: Results) -> tuple[str, list[str]]:
     told = [f"{TITLES[n]} {figure(n, figures[n])}" for n in (results.headline, "nll")]
     model = "training alone gives" if name == "alone" else f"the {name} model has"
     scored = f"On {counted(figures['rows'], 'held-out row')}, {model} {' and '.join(told)}."
-    if results.summary["method"] == "local":
+    if results.went_alone:
         how = "The command bayesfed compare sets it beside a federated method on the same rows."
         return "This run is the baseline: every site trained alone.", [scored, how]
     how = "To compare, run with personalize=auto, or set method=local beside this run."
@@ -104,10 +104,10 @@ def _distrust(results: Results) -> list[str]:
     reasons = []
     if results.models:
         tally = list(results.models.values())[-1]
-        curve = trust.deferral(tally, results.regression)
+        curve = trust.deferral(tally)
         near = min(curve, key=lambda point: abs(point[0] - 0.2), default=(0.0, 0.0))
         if near[0] > 0 and curve[0][1] > 0:
-            what, form = ("RMSE", "rmse") if results.regression else ("errors", "accuracy")
+            what, form = results.likelihood.wording.error, results.headline
             reasons.append(
                 f"Passing the least sure {near[0]:.0%} of cases to a person takes the {what} from"
                 f" {figure(form, curve[0][1])} to {figure(form, near[1])}."

@@ -5,56 +5,62 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from bayesfed.client.app import CAST
-from bayesfed.client.runtime import cores
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.inference.saved import SUMMARY
+from bayesfed.models.devices import cores
+from bayesfed.server.context import RunContext
 from bayesfed.server.folder import RunFolder
 from bayesfed.server.loop import run_server
-from bayesfed.server.opening import RunContext
 from bayesfed.settings import Scalar, parse
-from bayesfed.settings.flower_app import Request, read_request
-from bayesfed.settings.keys import names_a_file
+from bayesfed.settings.code import names_a_file
+from bayesfed.settings.flower_app import CAST, FAILURE, RunRequest, read_request
 from bayesfed.storage.files import read_json, write_json
+from bayesfed.transport.flower import FlowerTransport
 from bayesfed.wire import flower
 
 log = logging.getLogger("bayesfed")
 
 _SETTLE_SECONDS = 0.5
+"""The simulation registers a node in far less."""
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    run, config = grid.run, context.run_config
     with _logging_as_flower():
         try:
-            run = grid.run
-            hold(
-                grid,
-                read_request(context.run_config, run.override_config, flower.bundle_folder(run)),
-            )
+            run_request(grid, read_request(config, run.override_config, flower.bundle_folder(run)))
         except BayesfedError as error:
+            if FAILURE in config:  # `flwr run` would exit with 0, and so tell its caller nothing.
+                told = {"message": str(error), "mistake": isinstance(error, UserError)}
+                return write_json(Path(str(config[FAILURE])), told)
             # Flower prints the traceback, in which our frames would only bury the message.
             raise type(error)(str(error).replace("--resume", "resume=true")) from None
 
 
-def hold(grid: Grid, request: Request) -> None:
+def run_request(grid: Grid, request: RunRequest) -> None:
     """Run to the end on one of Flower's grids."""
-    given, out = request.given, request.out
-    simulation = flower.is_simulated(grid)
+    given, out, transport = request.given, request.out, FlowerTransport(grid)
+    simulation = transport.simulated
     nodes = _simulated_nodes(grid) if simulation else 0
     stored = request.resume and (not given or RunFolder(out).holds_a_run())
     if simulation and not stored and _any_number_will_do(given):
         given = given | {"data.sites": nodes}
-    engine = partial(_simulated, grid, nodes) if simulation else lambda _context: nullcontext(grid)
+
+    def engine(context: RunContext) -> FlowerTransport:
+        if simulation:
+            _cast(context, nodes)
+        return transport
+
     run_server(given, out, engine, resume=request.resume, simulation=simulation, watch=_show_round)
     summary = read_json(out / SUMMARY)
     for model in ("global", "personal"):
@@ -78,8 +84,7 @@ def _any_number_will_do(given: Mapping[str, Scalar]) -> bool:
     return settings.data_sites is None and not (named or settings.roster)
 
 
-@contextmanager
-def _simulated(grid: Grid, nodes: int, context: RunContext) -> Iterator[Grid]:
+def _cast(context: RunContext, nodes: int) -> None:
     """Leave the keys where the nodes will look, since a resumed run's are in no run config."""
     assert context.sites is not None
     if (count := len(context.sites)) != nodes:
@@ -90,8 +95,7 @@ def _simulated(grid: Grid, nodes: int, context: RunContext) -> Iterator[Grid]:
         )
     workers = context.settings.workers or min(count, cores())
     cast = {"given": context.given | {"workers": workers}, "sites": context.sites}
-    write_json(context.folder / CAST, cast)
-    yield grid
+    write_json(context.folder.path / CAST, cast)
 
 
 def _figures(figures: Mapping[str, Any]) -> str:

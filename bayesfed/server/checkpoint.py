@@ -17,15 +17,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from bayesfed.aggregation.state import ServerState
 from bayesfed.data.schema import Schema
 from bayesfed.errors import UserError
-from bayesfed.settings import Scalar
-from bayesfed.storage.files import NewerFormatError, read_json, read_tensors, write_json, writing
+from bayesfed.models.network import model_kind
+from bayesfed.settings import Resolved, Scalar, Settings
+from bayesfed.storage.files import NewerFormatError, read_json, write_json, writing
+from bayesfed.storage.spool import Budget
 from bayesfed.storage.store import Stored, TensorStore
-from bayesfed.training.recipes import Tuning
+from bayesfed.storage.tensors import read_tensors
 
 log = logging.getLogger("bayesfed")
 
@@ -37,19 +39,33 @@ _FileName = Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
 class Manifest(BaseModel):
     """All of a federation's state but its tensors."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     run_id: str
     given: dict[str, Scalar]
     """The keys as the user gave them."""
-    tuning: Tuning
+    tuning: dict[str, Scalar]
+    """The derived keys, spelled as `stored_name` has them."""
     data: Schema
     fingerprint: str
-    ledger: ServerState
+    state: ServerState = Field(alias="ledger")
     withdrawn: list[str] = []
     line: dict[str, Any] = {}
     """This round's line of metrics.jsonl, which a crash may have kept from that file."""
     closed: bool = False
     files: dict[str, tuple[_FileName, str] | tuple[_FileName, str, str]] = {}
-    """Where each item on the shelf is: the fields of a `Stored`."""
+    """Where each item of the store is: the fields of a `Stored`."""
+
+    def resolved(self, settings: Settings) -> Resolved:
+        """The run's `settings` with every derived value filled in."""
+        names = {key: stored_name(key) for key in settings.keyed()}
+        derived = {key: self.tuning[name] for key, name in names.items() if name in self.tuning}
+        horizon, kind = self.state.segments[-1], model_kind(settings, self.data)
+        return settings.resolved(derived | {"rounds": horizon, "model.kind": kind})
+
+
+def stored_name(key: str) -> str:
+    return re.sub("[-.]", "_", key)
 
 
 class Checkpoint:
@@ -71,11 +87,11 @@ class Checkpoint:
 
     def store(self, budget: int, saved: Manifest | None = None) -> TensorStore:
         stored = {key: Stored(*entry) for key, entry in saved.files.items()} if saved else {}
-        return TensorStore(self._data, budget, stored, durable=True)
+        return TensorStore(self._data, Budget(budget), stored, durable=True)
 
     def commit(self, saved: Manifest, store: TensorStore) -> None:
         """What this makes needless stays on the disk until the next `sweep`."""
-        number = saved.ledger.round
+        number = saved.state.round
         saved.files = dict(store.settle())
         state = saved.model_dump(mode="json")
         write_json(self._manifest(number), {"checksum": _checksum(state), "state": state})
@@ -124,7 +140,7 @@ class Checkpoint:
         if damage and found is None:
             raise UserError(f"no round of the checkpoint can be used: {damage[0]}")
         if damage and found is not None:
-            log.warning("%s; going back to round %d, which is whole", damage[0], found.ledger.round)
+            log.warning("%s; going back to round %d, which is whole", damage[0], found.state.round)
         return found
 
     def _read(self, number: int, verify: bool) -> Manifest:
@@ -136,8 +152,8 @@ class Checkpoint:
             saved = Manifest.model_validate(document["state"])
         except (KeyError, ValidationError):
             raise UserError(f"{path} is not a bayesfed checkpoint") from None
-        if saved.ledger.round != number:
-            raise UserError(f"{path} is damaged: it holds round {saved.ledger.round}")
+        if saved.state.round != number:
+            raise UserError(f"{path} is damaged: it holds round {saved.state.round}")
         for file, checksum in {entry[:2] for entry in saved.files.values()} if verify else ():
             if read_tensors(self._data / file)[1]["checksum"] != checksum:
                 raise UserError(f"{self._data / file} is not the file that {path.name} names")

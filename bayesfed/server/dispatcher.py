@@ -1,4 +1,4 @@
-"""Asking many sites one thing over any Flower grid, while they come, go, stall and fail."""
+"""Asking many sites one thing over any transport, while they come, go, stall and fail."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
 
 from bayesfed.errors import RunError, UserError
 from bayesfed.server.registry import NodeRegistry
@@ -26,8 +25,9 @@ log = logging.getLogger("bayesfed")
 GRACE_SECONDS = 30.0
 """How long a round that has its quorum still waits for a site that is not connected."""
 _TICK_SECONDS = 0.1
-_SUPERLINK_TICK_SECONDS = 0.5  # Each look costs two HTTP requests, and a reply takes seconds.
+"""How often deadlines are looked at. Our own transports wake us sooner for a reply."""
 _MOST_LOSSES = 20
+"""A site that is lost so often in one exchange is being killed by the message itself."""
 
 
 @dataclass
@@ -51,10 +51,9 @@ class Dispatcher:
     """Each site's reply is taken once. One that comes after its exchange is never read."""
 
     def __init__(
-        self, grid: Grid, registry: NodeRegistry, settings: Settings, simulation: bool
+        self, transport: Transport, registry: NodeRegistry, settings: Settings, simulation: bool
     ) -> None:
-        self._grid, self.registry, self._settings = grid, registry, settings
-        self._ours = grid if isinstance(grid, Transport) else None
+        self.transport, self.registry, self._settings = transport, registry, settings
         self._simulation = simulation
         self.bytes_sent = self.bytes_received = 0
         self.missed: set[str] = set()
@@ -68,13 +67,13 @@ class Dispatcher:
         registry, began = self.registry, time.monotonic()
         while True:
             registry.look()
-            for reply in self._pull(registry.greetings):
+            for reply in self.transport.poll(list(registry.greetings)):
                 if reply.metadata.reply_to_message_id in registry.greetings:
                     registry.hear(reply)
             patience = max(seconds, self._settings.round_timeout) if registry.greetings else seconds
             if enough() or time.monotonic() - began > patience:
                 return
-            self._wait()
+            self.transport.wait(_TICK_SECONDS)
 
     def exchange(
         self,
@@ -90,8 +89,7 @@ class Dispatcher:
         try:
             self._run(request, self.quorum(len(everyone)))
         finally:
-            if self._ours:
-                self._ours.cancel(request.flying)
+            self.transport.cancel(request.flying)
         absent = {
             site: self._why(request, site) for site in sorted(set(everyone) - request.answered)
         }
@@ -116,10 +114,10 @@ class Dispatcher:
         while True:
             registry.look()
             self._send(request)
-            for reply in self._pull([*request.flying, *registry.greetings]):
+            for reply in self.transport.poll([*request.flying, *registry.greetings]):
                 if reply.metadata.reply_to_message_id in request.flying:
                     self._receive(request, reply)
-                    if self._ours and self._ours.window < math.inf:  # The rest were only queueing.
+                    if self.transport.window < math.inf:  # The rest were only queueing.
                         deadline = time.monotonic() + settings.round_timeout
                 elif reply.metadata.reply_to_message_id in registry.greetings:
                     self._greeted(request, reply)
@@ -137,7 +135,7 @@ class Dispatcher:
                         *(request.title, len(request.answered), need, settings.quorum_wait),
                     )
             if not self._ready(request):
-                self._wait()
+                self.transport.wait(_TICK_SECONDS)
 
     def _settled(self, request: Request) -> bool:
         """Whether no reply is on its way, and nobody is about to be asked."""
@@ -152,8 +150,8 @@ class Dispatcher:
         )
 
     def _ready(self, request: Request) -> str | None:
-        """The next site to ask, if the grid has room."""
-        if self._ours and len(request.flying) >= self._ours.window:
+        """The next site to ask, if the transport has room."""
+        if len(request.flying) >= self.transport.window:
             return None
         return next((site for site in request.waiting if site in self.registry.nodes), None)
 
@@ -164,7 +162,7 @@ class Dispatcher:
             content["plan"] = self.registry.plan_record
             self.bytes_sent += flower.payload_bytes(content)
             message = flower.instruction(content, node, request.kind, request.title)
-            (sent,) = self._grid.push_messages([message])
+            sent = self.transport.submit(message)
             request.flying[sent], request.asked_at[site] = (site, node), node
 
     def _receive(self, request: Request, reply: Message) -> None:
@@ -182,7 +180,7 @@ class Dispatcher:
                     raise RunError(f"site {site!r}: {request.failed[site]}")
                 if reply.error.code == USER_MISTAKE and self._simulation:
                     request.mistakes += 1
-                elif reply.error.code == USER_MISTAKE and self._ours:
+                elif reply.error.code == USER_MISTAKE and self.transport.can_dismiss:
                     self.registry.lose(node)  # Greeted again, a site that cannot work is refused.
             return
         self.bytes_received += flower.payload_bytes(reply.content)
@@ -208,12 +206,3 @@ class Dispatcher:
             silent = f"it did not answer within {self._settings.round_timeout:g} s"
             return request.failed.get(site, silent)
         return request.failed.get(site) or self.registry.refused.get(site, "it is not connected")
-
-    def _pull(self, ids: Iterable[str]) -> Iterable[Message]:
-        return self._grid.pull_messages(wanted) if (wanted := list(ids)) else ()
-
-    def _wait(self) -> None:
-        if self._ours:
-            self._ours.wait(_TICK_SECONDS)
-        else:
-            time.sleep(_TICK_SECONDS if self._simulation else _SUPERLINK_TICK_SECONDS)

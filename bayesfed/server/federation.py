@@ -5,75 +5,93 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
+from bayesfed.aggregation.aggregator import PlainAggregator
 from bayesfed.aggregation.screening import overbearing
-from bayesfed.aggregation.state import Task
-from bayesfed.client.runtime import SiteRuntime
 from bayesfed.data.rows import Rows
+from bayesfed.data.sources import Source, open_source
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.sampler import Readout, Sampler
+from bayesfed.evaluation.sampler import Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, score
-from bayesfed.models.network import Network, choose_device
+from bayesfed.likelihoods import Readout
+from bayesfed.models.devices import choose_device
+from bayesfed.models.network import Network
 from bayesfed.server.checkpoint import Manifest
 from bayesfed.server.dispatcher import Dispatcher
-from bayesfed.server.folder import RunFolder, resolved_settings
+from bayesfed.server.folder import RunFolder
+from bayesfed.settings import Settings
+from bayesfed.settings.parts import METHODS
+from bayesfed.settings.sharing import for_sites
+from bayesfed.storage.spool import Spool
 from bayesfed.storage.store import TensorStore
-from bayesfed.strategies.registry import METHODS
+from bayesfed.strategies import Method
+from bayesfed.tallies import Tally
+from bayesfed.transport.base import FIRST_NODE_ID
+from bayesfed.wire import flower
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import TRAIN, Plan
 
 log = logging.getLogger("bayesfed")
 
 
-def plan_of(saved: Manifest) -> Plan:
-    return Plan(
-        protocol=PROTOCOL,
-        run_id=saved.run_id,
-        settings=resolved_settings(saved).for_sites(),
-        data=saved.data,
-        fingerprint=saved.fingerprint,
-        sites=len(saved.ledger.sites),
-    )
-
-
 class Federation:
+    """A simulation gives its `source`, for the test rows."""
+
     def __init__(
-        self, folder: RunFolder, saved: Manifest, store: TensorStore, runtime: SiteRuntime
+        self,
+        folder: RunFolder,
+        saved: Manifest,
+        store: TensorStore,
+        given: Settings,
+        source: Source | None = None,
     ) -> None:
-        self.folder, self.saved, self.ledger, self._runtime = folder, saved, saved.ledger, runtime
-        self.settings = settings = resolved_settings(saved)
+        self.folder, self.saved, self.state, self._source = folder, saved, saved.state, source
+        self.given, self.settings = given, (settings := saved.resolved(given))
         self.network = Network.build(settings, saved.data, choose_device(settings.device))
         if self.network.fingerprint() != saved.fingerprint:
             raise UserError(
                 "the model has changed since the run opened, in shape or frozen weights"
             )
-        task = Task(self.network.layout, saved.data.task == "regression", saved.data.target_scale)
-        self.method = METHODS[settings.method]()
-        self.method.open(settings, saved.tuning, task, saved.ledger, store)
-        self._clock = time.monotonic()
+        self.likelihood, self.spool = (
+            self.network.likelihood,
+            Spool(folder.checkpoint.folder, store.budget),
+        )
+        self.method: Method = METHODS.named_by(settings)(settings)
+        aggregator = PlainAggregator(self.spool)
+        self.method.open(
+            settings, self.network.layout, self.likelihood, self.state, store, aggregator
+        )
+        self._arrays, self._clock = ArrayRecord(), time.monotonic()
+
+    def plan(self) -> Plan:
+        known = {name: getattr(self.saved, name) for name in ("run_id", "data", "fingerprint")}
+        told = for_sites(self.settings)
+        return Plan(protocol=PROTOCOL, settings=told, sites=len(self.state.sites), **known)
 
     @cached_property
     def common_test(self) -> Rows | None:
         """The test rows of a public data set or a simulation. A real server may have no data."""
         public = self.settings.data_source in ("digits", "fashion-mnist")
-        if not (self.method.shares_weights and (public or self._runtime.simulation)):
+        if not (self.method.shares_weights and (public or self._source)):
             return None
         try:
-            return self._runtime.source(self.settings).common_test(self.saved.data)
+            return (self._source or open_source(self.settings)).common_test(
+                self.saved.data, self.likelihood
+            )
         except UserError as error:
             log.warning("the server has no test set, so it will use the sites' rows: %s", error)
             return None
 
     @property
     def readout(self) -> Readout:
-        scale = self.settings.logit_scale or 1.0
-        return Readout(logit_scale=scale, noise_variance=self.ledger.noise_variance)
+        return self.likelihood.first_readout().replace(dispersion=self.state.dispersion)
 
     def sampler(self, samples: int) -> Sampler:
         return Sampler(self.network, self.method.weights, samples, self.settings.seed)
@@ -82,20 +100,21 @@ class Federation:
         self.folder.checkpoint.commit(self.saved, self.method.store)
         self.folder.checkpoint.sweep()
 
-    def play_round(self, dispatcher: Dispatcher) -> dict[str, Any]:
-        """Train, fold and commit one round, and return its line of metrics."""
-        method, sites = self.method, self.ledger.sites
-        method.begin()
-        title, asked = f"round {method.round.number}", method.round.sites
-        dispatcher.bytes_sent = dispatcher.bytes_received = 0
-        largest_first = sorted(asked, key=lambda site: -sites[site].rows)
-        with self.folder.checkpoint.sweeping():
-            absent = dispatcher.exchange(
-                TRAIN, title, largest_first, method.instruction, method.accept
-            )
-        absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
-        dispatcher.require(title, len(asked), absent)
-        line = method.fold()
+    def run_round(self, dispatcher: Dispatcher) -> dict[str, Any]:
+        """Train, aggregate and commit one round, and return its line of metrics."""
+        method, number = self.method, self.state.round + 1
+        title = f"round {number}"
+        # A site's true node changes as it comes and goes, so the method is given lasting ones.
+        site_at = dict(enumerate(sorted(self.state.sites), FIRST_NODE_ID))
+        method.nodes = {site: node for node, site in site_at.items()}
+        messages = method.configure_train(
+            number, self._arrays, ConfigRecord(), dispatcher.transport
+        )
+        asked = {site_at[message.metadata.dst_node_id]: message for message in messages}
+        absent, replies = self._exchange(dispatcher, title, asked)
+        del messages, asked
+        arrays, _ = method.aggregate_train(number, replies)
+        self._arrays, line = arrays or self._arrays, method.round.figures
         gaussian = method.weights.gaussian
         if not (gaussian.mean.sum() + gaussian.marginal_variance.sum()).isfinite():
             raise RunError(f"{title} gave a posterior that is not finite, so it was not kept")
@@ -110,9 +129,37 @@ class Federation:
         self.folder.append_metrics(line)
         return line
 
-    def believed(self, curves: Mapping[str, metrics.Tally]) -> list[metrics.Tally]:
+    def _exchange(
+        self, dispatcher: Dispatcher, title: str, asked: Mapping[str, Message]
+    ) -> tuple[dict[str, str], list[Message]]:
+        """Who is absent and why, and the others' replies, whose tensors the method has by then."""
+        method, replies = self.method, {}
+
+        def make(site: str) -> RecordDict:
+            content = RecordDict(dict(asked[site].content))
+            method.complete(site, content)
+            return content
+
+        def take(site: str, content: RecordDict) -> bool:
+            if accepted := method.accept(site, content):
+                rest = {n: r for n, r in content.items() if not isinstance(r, ArrayRecord)}
+                replies[site] = flower.reply(asked[site].metadata, RecordDict(dict(rest)))
+            return accepted
+
+        dispatcher.bytes_sent = dispatcher.bytes_received = 0
+        with self.folder.checkpoint.sweeping():
+            absent = dispatcher.exchange(TRAIN, title, self.largest_first(asked), make, take)
+        absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
+        dispatcher.require(title, len(asked), absent)
+        return absent, [replies[site] for site in sorted(replies)]
+
+    def largest_first(self, sites: Iterable[str]) -> list[str]:
+        """The order in which workers finish soonest."""
+        return sorted(sites, key=lambda site: -self.state.sites[site].rows)
+
+    def believed(self, curves: Mapping[str, Tally]) -> list[Tally]:
         """The sites' losses over some candidates, but for any that would choose alone."""
-        rows = {site: member.rows for site, member in self.ledger.sites.items()}
+        rows = {site: member.rows for site, member in self.state.sites.items()}
         dropped = overbearing(curves, rows, self.settings.max_influence)
         for site in dropped:
             log.warning("site %r has no say in the logit scale: its losses dwarf its peers'", site)
@@ -128,7 +175,7 @@ class Federation:
 
     def _curve_point(self) -> dict[str, float]:
         every = self.settings.eval_every
-        if not every or self.ledger.round % every or (test := self.common_test) is None:
+        if not every or self.state.round % every or (test := self.common_test) is None:
             return {}
         rows = test.take(torch.arange(min(len(test), self.settings.eval_rows)))
         figures = metrics.figures(score(self.sampler(CURVE_SAMPLES), self.readout, rows))

@@ -8,15 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from bayesfed.errors import UserError
 from bayesfed.inference.saved import METRICS, POSTERIOR, REPORT, SUMMARY, read_metrics
-from bayesfed.models.network import model_kind
 from bayesfed.server.checkpoint import Checkpoint, Manifest
-from bayesfed.settings import KEYS, Scalar, Settings, parse
-from bayesfed.settings.keys import CLOSING_KEYS
-from bayesfed.settings.reading import CONFIG_FORMAT
+from bayesfed.settings import Given, Settings, parse
+from bayesfed.settings.code import OBJECT
+from bayesfed.settings.reading import CONFIG_FORMAT, storable
 from bayesfed.storage.files import FORMAT, read_json, write_json, write_text, writing
 
 CONFIG = "config.toml"
@@ -39,7 +38,7 @@ class RunFolder:
                 " --resume, or choose another --out"
             )
 
-    def check(self, given: Mapping[str, Scalar], resume: bool) -> None:
+    def check(self, given: Given, resume: bool) -> None:
         """Refuse what can be refused before the folder is made or locked."""
         if not resume:
             parse(given)
@@ -47,18 +46,16 @@ class RunFolder:
         elif not (given or self.checkpoint.folder.exists()):
             raise UserError(f"{self.path} holds no run to resume")
 
-    def take_up(
-        self, given: Mapping[str, Scalar], resume: bool
-    ) -> tuple[dict[str, Scalar], Manifest | None]:
+    def take_up(self, given: Given, resume: bool) -> tuple[Given, Manifest | None]:
         """The run's keys, and its state if there is any to resume."""
         note = self.checkpoint.folder / _GIVEN
         if not resume:
             self.refuse_if_taken()
             self.checkpoint.forget_opening()
         elif saved := self.checkpoint.latest():
-            _reconcile(saved, given)
-            self._trim_metrics(saved)
-            return saved.given, saved
+            keys = _reconcile(saved, given)
+            self.write_metrics(read_metrics(self.path), saved)
+            return keys, saved
         elif self.holds_a_run():
             raise UserError(f"{self.path} has no checkpoint, so it cannot be resumed")
         elif note.exists():
@@ -66,15 +63,19 @@ class RunFolder:
         elif not given:
             raise UserError(f"{self.path} holds no run to resume")
         parse(given)
-        write_json(note, {"given": dict(given)})
+        write_json(note, {"given": storable(given)})
         return dict(given), None
 
     def write_config(self, settings: Settings) -> None:
         tables: dict[str, Any] = {"format": CONFIG_FORMAT}
-        for key, value in settings.keyed().items():
-            table, _, name = key.rpartition(".")
-            (tables.setdefault(table, {}) if table else tables)[name] = value
-        write_text(self.path / CONFIG, tomli_w.dumps(tables))
+        keyed = settings.keyed()
+        for key, value in keyed.items():
+            table, _, name = key.partition(".")
+            if name and table not in keyed:
+                tables.setdefault(table, {})[name] = value
+            else:
+                tables[key] = value
+        write_text(self.path / CONFIG, tomlkit.dumps(tables))
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with (
@@ -85,47 +86,41 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
 
-    def write_metrics(self, lines: list[dict[str, Any]]) -> None:
-        write_text(self.path / METRICS, "".join(map(_text, lines)))
-
-    def _trim_metrics(self, saved: Manifest) -> None:
-        """Exactly one line for each committed round, wherever a crash came."""
-        found = read_metrics(self.path)
-        lines = [line for line in found if line["round"] < saved.ledger.round]
+    def write_metrics(self, found: list[dict[str, Any]], saved: Manifest) -> None:
+        """Exactly one line for each committed round, wherever a crash cut those `found` short."""
+        lines = [line for line in found if line["round"] < saved.state.round]
         if saved.line or found:
-            self.write_metrics([*lines, saved.line] if saved.line else [])
+            whole = [*lines, saved.line] if saved.line else []
+            write_text(self.path / METRICS, "".join(map(_text, whole)))
 
 
 def _text(line: Mapping[str, Any]) -> str:
     return json.dumps({"format": FORMAT, **line}) + "\n"
 
 
-def _reconcile(saved: Manifest, given: Mapping[str, Scalar]) -> None:
+def _reconcile(saved: Manifest, given: Given) -> Given:
     """Lay new keys over the stored ones, refusing any that would make the run a different one."""
-    stored, asked = parse(saved.given), parse({**saved.given, **given})
-    before, resolved, after = stored.keyed(), resolved_settings(saved).keyed(), asked.keyed()
-    changed = [key for key in given if after[key] not in (before[key], resolved[key])]
+    objects = {
+        key: given[key] for key in given if saved.given.get(key) == storable(given)[key] == OBJECT
+    }
+    stored, asked = parse(saved.given | objects), parse(saved.given | given)
+    before, resolved, after = stored.keyed(), saved.resolved(stored).keyed(), asked.keyed()
+    changed = [key for key in given if after[key] not in (before.get(key), resolved.get(key))]
     # A server fills in data.sites as it starts, and the horizon is stored.
     changed = [k for k in changed if not (k in ("data.sites", "rounds") and after[k] == "auto")]
     for key in changed:
-        free = KEYS[key].owner == "process" or key in ("rounds", "data.path")
-        if not free and not key.startswith(CLOSING_KEYS):
+        free = asked.known[key].owner == "process" or key in ("rounds", "data.path")
+        if not free and not asked.known[key].closing:
             raise UserError(
-                f"{key} was {resolved[key]!r} and cannot become {after[key]!r} in a resumed run:"
-                " leave it out, or start a new run"
+                f"{key} was {resolved.get(key, 'unset')!r} and cannot become {after[key]!r} in a"
+                " resumed run: leave it out, or start a new run"
             )
-    segments = saved.ledger.segments
+    segments = saved.state.segments
     if "rounds" in changed and asked.rounds is not None:
         if asked.rounds < segments[-1]:
             raise UserError(f"rounds was {segments[-1]} and cannot become fewer in a resumed run")
         segments.append(asked.rounds)
-    if any(key == "rounds" or key.startswith(CLOSING_KEYS) for key in changed):
+    if any(key == "rounds" or asked.known[key].closing for key in changed):
         saved.closed = False
     saved.given |= {key: given[key] for key in changed if key != "rounds"}
-
-
-def resolved_settings(saved: Manifest) -> Settings:
-    """The settings with every derived value filled in."""
-    settings = saved.tuning.into(parse(saved.given))
-    update = {"rounds": saved.ledger.segments[-1], "model_kind": model_kind(settings, saved.data)}
-    return settings.model_copy(update=update)
+    return saved.given | objects

@@ -3,72 +3,50 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
 
-from bayesfed.aggregation.admission import Admission, read_roster
+from bayesfed.aggregation.admission import Admission
 from bayesfed.aggregation.state import ServerState
-from bayesfed.client.runtime import SiteRuntime
-from bayesfed.data.partitions import DEFAULT_SITES, read_split
 from bayesfed.data.schema import agree
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import ood
 from bayesfed.models.network import Network
+from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
-from bayesfed.server.checkpoint import Manifest
+from bayesfed.server.checkpoint import Manifest, stored_name
+from bayesfed.server.context import RunContext, expected_sites
 from bayesfed.server.dispatcher import Dispatcher
-from bayesfed.settings import Scalar, Settings
-from bayesfed.settings.keys import names_a_file
-from bayesfed.training.recipes import derive
+from bayesfed.settings.parts import METHODS
+from bayesfed.settings.reading import storable
 
 log = logging.getLogger("bayesfed")
 
 
-@dataclass(frozen=True)
-class RunContext:
-    """What an engine is told. `sites` are known beforehand only in a simulation."""
-
-    given: dict[str, Scalar]
-    settings: Settings
-    folder: Path
-    runtime: SiteRuntime
-    sites: list[str] | None
-
-
-def expected_sites(settings: Settings) -> int:
-    """How many sites a server that has no data of its own waits for."""
-    if names_a_file("data.split", settings.data_split):
-        return len(read_split(settings, None))
-    listed = len(read_roster(settings.roster))
-    return settings.data_sites or listed or settings.min_sites or DEFAULT_SITES
-
-
-def open_run(
-    context: RunContext, dispatcher: Dispatcher, admission: Admission
-) -> tuple[Manifest, Weights]:
+def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Weights]:
     """A new run's state, and its seeded first weights."""
+    settings, admission = context.settings, context.admission
     _assemble(context, dispatcher, admission)
-    settings = context.settings
-    schema = agree(admission.newcomers, settings)
+    schema = agree(admission.descriptions, settings)
     for note in schema.table.notes if schema.table else ():
         log.warning("%s", note)
     members, network = admission.admit(), Network.build(settings, schema)
     ood.check(settings, schema)
-    rows, classifies = [m.rows for m in members.values()], schema.task != "regression"
-    tuning = derive(settings, rows, network.layout.size, network.linear, classifies)
-    if tuning.family == "full":
-        network = Network.build(tuning.into(settings), schema)
+    rows, likelihood = [member.rows for member in members.values()], network.likelihood
+    derived = METHODS.named_by(settings).derive(
+        settings, rows, network.layout.size, network.linear, likelihood.gradient_tells_curvature
+    )
     weights = network.weights()
-    if tuning.family == "full":
-        weights = Weights(weights.gaussian.point(weights.gaussian.mean.double()), weights.buffers)
+    if derived["family"] == "full":
+        weights = Weights(Gaussian.point(weights.gaussian.mean.double()), weights.buffers)
+    dispersion = likelihood.first_readout().dispersion
     saved = Manifest(
         run_id=dispatcher.registry.plan.run_id,
-        given=context.given,
-        tuning=tuning,
+        given=storable(context.given),
+        tuning={stored_name(key): value for key, value in derived.items()},
         data=schema,
         fingerprint=network.fingerprint(),
-        ledger=ServerState(segments=[tuning.rounds], sites=members),
+        state=ServerState(segments=[derived["rounds"]], sites=members, dispersion=dispersion),
     )
+    admission.follow(saved.state, input_shape=schema.input_shape)
     return saved, weights
 
 

@@ -6,28 +6,29 @@ import logging
 import time
 
 from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
 
-from bayesfed.aggregation.admission import Admission
+from bayesfed.aggregation.admission import Admission, check_release
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name
+from bayesfed.settings.sharing import features
 from bayesfed.transport.base import Transport
 from bayesfed.wire import flower
-from bayesfed.wire.checks import document, read_document
+from bayesfed.wire.checks import content_of, document, read_document
 from bayesfed.wire.codec import plain_text
-from bayesfed.wire.jobs import PROTOCOL
-from bayesfed.wire.plan import HELLO, Greeting, Hello, Plan
+from bayesfed.wire.jobs import Greeting
+from bayesfed.wire.plan import HELLO, Hello, Plan
 from bayesfed.wire.records import MalformedError
 
 log = logging.getLogger("bayesfed")
 
 
 class NodeRegistry:
-    """A `strict` directory stops the run at a refusal, as nobody is there to put a site right."""
+    """A `strict` registry stops the run at a refusal, as nobody is there to put a site right."""
 
-    def __init__(self, grid: Grid, admission: Admission, plan: Plan, strict: bool) -> None:
-        self._grid, self._admission, self.strict = grid, admission, strict
-        self._ours = grid if isinstance(grid, Transport) else None
+    def __init__(
+        self, transport: Transport, admission: Admission, plan: Plan, strict: bool
+    ) -> None:
+        self._transport, self._admission, self.strict = transport, admission, strict
         self.nodes: dict[str, int] = {}
         self.refused: dict[str, str] = {}
         self.greetings: dict[str, int] = {}
@@ -35,7 +36,7 @@ class NodeRegistry:
         self._outdated: set[str] = set()
         self._began, self._left = time.monotonic(), dict[str, float]()
         self.plan, self.plan_record = plan, document(plan)
-        for site in admission.saved.ledger.sites if admission.saved else ():
+        for site in admission.members:
             if why := admission.barred(site):
                 self.refused[site] = why
 
@@ -47,18 +48,20 @@ class NodeRegistry:
 
     def look(self) -> None:
         """Greet the nodes that are new, and forget those that have gone."""
-        present = set(self._grid.get_node_ids())
+        present = set(self._transport.get_node_ids())
         if gone := self._greeted - present:
             for node in gone:
                 self.lose(node)
-        for node in present - self._greeted if self._ours else ():
-            name = self._ours and self._ours.site_name(node)
+        for node in present - self._greeted:
+            name = self._transport.site_name(node)
             if name and (why := self._admission.barred(name)):  # The plan is not for its eyes.
                 self._greeted.add(node)
                 self.refuse(name, node, why)
         if new := sorted(present - self._greeted):
             content = RecordDict({"plan": self.plan_record})
-            ids = self._grid.push_messages([flower.instruction(content, n, HELLO) for n in new])
+            ids = self._transport.push_messages(
+                [flower.instruction(content, n, HELLO) for n in new]
+            )
             self.greetings |= dict(zip(ids, new, strict=True))
             self._greeted.update(new)
 
@@ -79,31 +82,25 @@ class NodeRegistry:
         if outdated or (reply.has_error() and reply.error.code in flower.LOST):
             self.lose(node)
             return
-        vouched = self._ours.site_name(node) if self._ours else None
+        vouched = self._transport.site_name(node)
         name = vouched or f"node {node}"
         try:
-            if reply.has_error():
-                raise UserError(plain_text(reply.error.reason or "it failed"))
-            greeting = read_document(reply.content, "hello", Greeting)
+            greeting = read_document(content_of(reply), "hello", Greeting)
             name = vouched or check_site_name(greeting.name)
-            if greeting.protocol != PROTOCOL:
-                raise UserError(
-                    f"it speaks protocol {greeting.protocol} and the server {PROTOCOL}: give both"
-                    " the same release of bayesfed"
-                )
+            check_release(greeting, features(self.plan.settings))
             hello = read_document(reply.content, "hello", Hello)
             if hello.name != name:
                 raise UserError("it calls itself by another site's name")
             if hello.description is None:
                 raise UserError(plain_text(hello.refusal))
-            if name in self.nodes and self.plan.data is None and self._ours is None:
+            if name in self.nodes and self.plan.data is None and not vouched:
                 raise UserError(f"nodes {self.nodes[name]} and {node} both have that name")
-            self._admission.welcome(name, hello.description)
+            self._admission.welcome(name, hello.description.rows, hello.description)
         except (UserError, MalformedError) as error:
             self.refuse(name, node, str(error))
             return
         if node in self._greeted:
-            if name in self.nodes and self._ours is None:
+            if name in self.nodes and not vouched:
                 log.warning(
                     "site %r has moved from node %d to %d: it restarted, or both have that name",
                     *(name, self.nodes[name], node),
@@ -113,7 +110,7 @@ class NodeRegistry:
 
     def refuse(self, site: str, node: int | None, reason: str) -> None:
         if self.strict:
-            raise UserError(f"site {site!r} cannot take part: {reason}")
+            raise UserError(f"site {site!r} cannot take part: {plain_text(reason)}")
         self.send_away(site, node, reason)
 
     def send_away(self, site: str, node: int | None, reason: str) -> None:
@@ -121,6 +118,6 @@ class NodeRegistry:
         log.warning("site %r cannot take part: %s", site, reason)
         if site not in self.nodes:  # Else another node has borrowed the name of one that is here.
             self.refused[site] = reason
-            self._admission.newcomers.pop(site, None)
-        if self._ours and node is not None:
-            self._ours.dismiss(node, reason)
+            self._admission.forget(site)
+        if node is not None:
+            self._transport.dismiss(node, reason)

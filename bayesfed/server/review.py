@@ -7,28 +7,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from bayesfed.errors import UserError
-from bayesfed.evaluation import diagnostics, metrics, ood
+from bayesfed.evaluation import diagnostics, ood
 from bayesfed.inference.saved import read_metrics
 from bayesfed.server.federation import Federation
-from bayesfed.settings import parse
+from bayesfed.tallies import Tally, add
+from bayesfed.training.config import steps_per_epoch
 from bayesfed.wire.plan import Closing, Evaluation
 
 _CURVE_POINTS = 50
+"""Of the validation curve that sites are sent: enough to draw it."""
 
 
 def training(federation: Federation) -> dict[str, Any]:
     """The fields of `Closing` that tell the sites how training went."""
     method, lines = federation.method, read_metrics(federation.folder.path)
-    rows = [member.rows for member in federation.ledger.sites.values()]
+    rows = [member.rows for member in federation.state.sites.values()]
     posterior = method.weights.gaussian if method.shares_weights else None
     scored = [line for line in lines if "nll" in line.get("validation", {})]
     thinned = scored[:: -max(1, math.ceil(len(scored) / _CURVE_POINTS))][::-1]
     # A withdrawal makes every curve jump, which is no trend.
     since = max((at + 1 for at, line in enumerate(lines) if "withdrawn" in line), default=0)
+    settings, steps = federation.settings, 0.0
+    if settings.family == "diagonal" and method.uses_ivon(settings):
+        trained = [sum(rows)] if method.pools_rows else rows
+        steps = steps_per_epoch(trained, settings.batch_size) * settings.local_epochs
+    run = diagnostics.Training(settings, lines[since:], rows, posterior, steps)
     return {
-        "diagnostics": diagnostics.of_training(
-            diagnostics.Training(federation.settings, lines[since:], rows, posterior)
-        ),
+        "diagnostics": diagnostics.of_training(run, method.checks),
         "validation": {str(line["round"]): line["validation"]["nll"] for line in thinned},
     }
 
@@ -41,14 +46,14 @@ def add_findings(
     details: dict[str, Any],
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
-    at_sites = {site: appraisal.shared for site, appraisal in evaluations.items()}
-    found = [*(closing.diagnostics or ()), *diagnostics.of_sites(at_sites, federation.saved.data)]
+    at_sites = {site: counts.shared for site, counts in evaluations.items()}
+    found = [*(closing.diagnostics or ()), *diagnostics.of_sites(at_sites, federation.likelihood)]
     summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
-    given = parse(federation.saved.given).keyed()
+    given = federation.given.keyed()
     details["derived"] = [key for key, value in given.items() if value == "auto"]
 
     settings, model = federation.settings, "global"
-    strange: metrics.Tally = {}
+    strange: Tally = {}
     if settings.data_ood and federation.method.shares_weights:
         familiar = details["global"]
         try:
@@ -58,8 +63,8 @@ def add_findings(
             summary["notes"].append(str(error))
     else:
         model, tried = "personal", [a for a in evaluations.values() if a.unfamiliar]
-        strange = metrics.add(a.unfamiliar for a in tried)
-        familiar = metrics.add(a.personal for a in tried)
+        strange = add(a.unfamiliar for a in tried)
+        familiar = add(a.personal for a in tried)
     if figures := ood.figures(strange, familiar):
         summary["ood"] = figures | {"model": model}
         details["unfamiliar"] = strange

@@ -6,15 +6,13 @@ import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
-from bayesfed.client.runtime import SiteRuntime
 from bayesfed.errors import UserError
 from bayesfed.inference.saved import POSTERIOR, read_metrics, write_posterior
-from bayesfed.server.federation import Federation, plan_of
+from bayesfed.server.federation import Federation
 from bayesfed.server.folder import RunFolder
 from bayesfed.settings import parse
+from bayesfed.settings.parts import METHODS
 from bayesfed.storage.files import exclusive
-from bayesfed.strategies.admm import BayesADMM
-from bayesfed.strategies.registry import METHODS
 
 
 def withdraw(run: Path, site: str, out: Path) -> str:
@@ -27,12 +25,8 @@ def withdraw(run: Path, site: str, out: Path) -> str:
         locks.enter_context(exclusive(run, "server"))
         saved = source.checkpoint.latest()
         assert saved is not None
-        settings, members = parse(saved.given), saved.ledger.sites
-        if not issubclass(METHODS[settings.method], BayesADMM):
-            raise UserError(
-                f"method={settings.method} keeps no record of what each site contributed, so only"
-                " training again can remove one; `bayes-admm` and `pvi` can withdraw a site"
-            )
+        settings, members = parse(saved.given), saved.state.sites
+        METHODS.named_by(settings).check_withdrawal()
         if site not in members:
             raise UserError(f"{run} has no site {site!r}; it has {sorted(members)[:12]}")
         if not any(member.answered for name, member in members.items() if name != site):
@@ -43,25 +37,23 @@ def withdraw(run: Path, site: str, out: Path) -> str:
         store = target.checkpoint.store(settings.budget_bytes)
         for key in saved.files:
             store[key] = old[key]
-        federation = Federation(target, saved, store, SiteRuntime(saved.given))
+        federation = Federation(target, saved, store, settings)
         method = federation.method
-        assert isinstance(method, BayesADMM)
         method.withdraw(site)
         saved.run_id, saved.closed = secrets.token_hex(8), False
         saved.withdrawn.append(site)
         saved.line["withdrawn"] = saved.withdrawn
         federation.commit()
-        earlier = [line for line in read_metrics(run) if line["round"] < saved.ledger.round]
-        target.write_metrics([*earlier, saved.line])
+        target.write_metrics(read_metrics(run), saved)
         target.write_config(federation.settings)
-        card = plan_of(saved).card().model_copy(update={"readout": federation.readout})
+        card = federation.plan().card().model_copy(update={"readout": federation.readout})
         write_posterior(out / POSTERIOR, method.weights, federation.network.layout, card)
     return _account(federation, site, out)
 
 
 def _account(federation: Federation, site: str, out: Path) -> str:
-    settings, regression = federation.settings, federation.method.task.regression
-    if regression and settings.family == "full":
+    settings, likelihood = federation.settings, federation.likelihood
+    if likelihood.conjugate and settings.family == "full":
         how = "exact if the run has converged, since the model is conjugate"
         if (moved := federation.saved.line.get("dual_residual")) is not None:
             how += f" (its last round moved the mean by {moved:.1g})"
@@ -74,12 +66,12 @@ def _account(federation: Federation, site: str, out: Path) -> str:
         )
     remains = ["the agreed columns and classes, with their counts", "the derived settings"]
     remains += ["the shared scaling of inputs and targets"] if settings.data_standardize else []
-    remains += ["the learned noise variance"] if regression and not settings.noise_variance else []
+    remains += ["the learned noise variance"] if likelihood.learns_dispersion else []
     remains += ["the averaged buffers"] if federation.method.weights.buffers else []
     remains += ["the learning curves", "the old run's folder and every copy of its model"]
     return (
         f"Withdrew {site!r}. The removal is {how}.\n"
         f"What its data still shaped: {'; '.join(remains)}.\n"
         f"The posterior in {out} is not calibrated yet. Resume that run to close it again, with"
-        f" rounds={federation.ledger.segments[-1] + 5} or more to let the others train on."
+        f" rounds={federation.state.segments[-1] + 5} or more to let the others train on."
     )

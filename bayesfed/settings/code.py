@@ -1,4 +1,4 @@
-"""Finding the user's own functions by name."""
+"""The keys that name the user's own code or files, and finding that code."""
 
 from __future__ import annotations
 
@@ -6,16 +6,48 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from bayesfed.errors import UserError
+from bayesfed.settings.keys import Settings
+from bayesfed.settings.options import Scalar
+
+OWN = "(the site's own)"
+"""Stands in for a path or a factory in what the server sends: it never names those for a site."""
+OBJECT = "(a Python object)"
+"""Stands in for an object wherever a key's value is shown or stored."""
+
+BUILT_IN_DATA = ("digits", "fashion-mnist", "table")
+BUILT_IN_MODELS = ("linear", "mlp", "cnn", "resnet20")
+CODE_KEYS = ("method", "likelihood", "data.source", "model.kind", "model.loss")
+"""These take an object from Python, as well as a name."""
+MODEL_ARGS, DATA_ARGS = "model.args.", "data.args."
+"""Keys that begin so are the arguments of a factory."""
 
 
-def resolve(key: str, name: str) -> Callable[..., Any]:
-    """The function that `key` names as `module:function` or `file.py:function`."""
+def names_a_file(key: str, value: object) -> bool:
+    """Whether a server's key may hold a path, a factory or a download, rather than a built-in."""
+    match key:
+        case "data.source":
+            return not isinstance(value, str) or value not in BUILT_IN_DATA
+        case "model.kind":
+            return value not in ("auto", *BUILT_IN_MODELS)
+        case "model.loss":
+            return value != ""
+        case "data.split":
+            return str(value).partition(":")[0] not in ("iid", "dirichlet", "classes")
+    return key.startswith(MODEL_ARGS) and isinstance(value, str)
+
+
+def resolve(settings: Settings, key: str) -> Any:
+    """What `key` stands for: an object given from Python, `module:name` or `file.py:name`."""
+    if key in settings.objects:
+        return settings.objects[key]
+    name = str(settings.keyed()[key])
+    if name == OBJECT:
+        raise UserError(f"{key} was a Python object, which is never stored: give it again")
     where, _, attribute = name.rpartition(":")
     if not where:
         raise UserError(f"{key}={name} is not built in, nor module:function, nor file.py:function")
@@ -25,8 +57,16 @@ def resolve(key: str, name: str) -> Callable[..., Any]:
         raise UserError(f"{key}: cannot import {where}: {error}") from error
     function = getattr(module, attribute, None)
     if not callable(function):
-        raise UserError(f"{key}: {where} has no function {attribute!r}")
-    return function  # type: ignore[no-any-return]
+        raise UserError(f"{key}: {where} has no function or class {attribute!r}")
+    return function
+
+
+def arguments(settings: Settings, prefix: str) -> dict[str, Scalar]:
+    """A factory's keyword arguments: `model.args.drop-rate=0.1` gives `drop_rate`."""
+    own = {key: value for key, value in settings.further.items() if key.startswith(prefix)}
+    if missing := [key for key, value in own.items() if value == OWN]:
+        raise UserError(f"{missing[0]} is text, which is never sent or shared: give it again")
+    return {key.removeprefix(prefix).replace("-", "_"): value for key, value in own.items()}
 
 
 def _by_name(name: str) -> ModuleType:

@@ -1,227 +1,166 @@
-"""Every key, with its default, its range, its owner and the text that documents it."""
+"""The keys of every run. A method, a likelihood or a personaliser declares its own beside it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
-Scalar = bool | int | float | str
-
-Owner = Literal["server", "site", "process"]
-"""Who sets a key.
-
-server:  the server, which tells the sites. It is frozen when the run opens.
-site:    each party for itself. It shapes the data, so it is frozen too.
-process: each party for itself, and it may change when a run is resumed.
-"""
-
-OWN = "(the site's own)"
-"""Stands in for a path or a factory in what the server sends: it never names those for a site."""
-
-BUILT_IN_DATA = ("digits", "fashion-mnist", "table")
-BUILT_IN_MODELS = ("linear", "mlp", "cnn", "resnet20")
-
-CLOSING_KEYS = (
-    *("personalize", "projection.", "prior.", "finetune."),
-    *("coverage", "samples", "logit-scale", "data.ood"),
-)
-"""Keys that begin so act only at the closing, and may change once the training is over."""
+from bayesfed.settings.options import AUTO, Key, Options, Scalar, key
 
 
-def _key(name: str, default: Any, text: str, owner: Owner = "server", **limits: Any) -> Any:
-    return Field(
-        default, alias=name, description=text, json_schema_extra={"owner": owner}, **limits
-    )
+class Settings(Options):
+    """A run's settings, in which what is derived at the opening may still be `None`."""
 
-
-class Settings(BaseModel):
-    """A run's settings as the user gave them. `None` is what the user spells "auto"."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        protected_namespaces=(),
-    )
+    further: dict[str, Scalar] = Field({}, exclude=True)
+    """The values of the parts' keys, and the factories' arguments."""
+    objects: dict[str, Any] = Field({}, exclude=True, repr=False)
+    """What was given from Python in place of a name, by key."""
+    known: dict[str, Key] = Field({}, exclude=True, repr=False)
+    """Every key that this run has."""
 
     # fmt: off
-    method: Literal[
-        "bayes-admm", "fedivon", "pvi", "pfedbayes", "fedavg", "fedprox", "local", "pooled"
-    ] = _key("method", "bayes-admm", "How the sites train together.")
-    family: Literal["diagonal", "full", "isotropic"] | None = _key(
+    method: str = key("method", "bayes-admm", "How the sites train together.")
+    likelihood: str | None = key(
+        "likelihood", None, "How targets are distributed; else the usual one for `data.task`.")
+    family: Literal["diagonal", "full", "isotropic"] | None = key(
         "family", None, "The posterior's covariance; `full` for a linear model that fits.")
-    aggregate: Literal["rkl", "w2", "eaa"] = _key(
-        "aggregate", "rkl", "The barycentre that `fedivon` takes.")
-    rounds: int | None = _key(
+    rounds: int | None = key(
         "rounds", None, "Rounds of training; 20 under `family=full`, else 50.", ge=1, le=10**6)
-    local_epochs: int = _key(
+    local_epochs: int = key(
         "local-epochs", 2, "Passes over a site's rows in a round.", ge=1, le=10**5)
-    batch_size: int = _key("batch-size", 32, "Rows in a step.", ge=1, le=10**9)
-    fraction_train: float = _key(
+    batch_size: int = key("batch-size", 32, "Rows in a step.", ge=1, le=10**9)
+    fraction_train: float = key(
         "fraction-train", 1.0, "The share of sites that train in a round.", gt=0, le=1)
-    seed: int = _key("seed", 0, "Every random choice derives from it.", ge=0, lt=2**63)
+    seed: int = key("seed", 0, "Every random choice derives from it.", ge=0, lt=2**63)
 
-    recipe: Literal["tuned", "paper"] | None = _key(
+    recipe: Literal["tuned", "paper"] | None = key(
         "recipe", None,
         "The papers' updates, or ours: `tuned` for `bayes-admm` on a network that classifies,"
         " unless `lr`, `hess-init` and `beta2` are all given.")
-    lr: float | None = _key("lr", None, "The learning rate at the top of its cosine.", gt=0)
-    temperature: float | None = _key(
+    lr: float | None = key("lr", None, "The learning rate at the top of its cosine.", gt=0)
+    temperature: float | None = key(
         "temperature", None, "τ: each row counts 1/τ times.", gt=0)
-    prior_precision: float | None = _key(
+    prior_precision: float | None = key(
         "prior-precision", None, "δ: the precision of the zero-mean prior.", gt=0)
-    penalty: float | None = _key("penalty", None, "R: the sum of BayesADMM's penalties.", gt=0)
-    penalty_weights: Literal["size", "equal"] = _key(
-        "penalty-weights", "size", "How R is shared among the sites.")
-    damping: float | None = _key("damping", None, "The step of the dual update.", gt=0, le=2)
-    hess_init: float | None = _key(
+    hess_init: float | None = key(
         "hess-init", None, "The curvature of the mean loss assumed at the start.", gt=0)
-    beta2: float | None = _key(
+    beta2: float | None = key(
         "beta2", None, "How slowly IVON's precision follows the curvature.", ge=0, le=1)
-    clip: float | None = _key(
+    clip: float | None = key(
         "clip", None, "The largest move of a weight in a step, before `lr`; 0 is none.", ge=0)
-    noise_variance: float | None = _key(
-        "noise-variance", None, "A regression's noise in the target's units; else learned.", gt=0)
-    solver: Literal["fused", "reference"] = _key(
+    solver: Literal["fused", "reference"] = key(
         "solver", "fused", "IVON as `FusedIVON`, or on the ivon-opt package.")
-    weight_decay: float = _key(
+    weight_decay: float = key(
         "weight-decay", 0.0, "AdamW's weight decay in `fedavg` and `fedprox`.", ge=0)
-    fedprox_mu: float = _key("fedprox.mu", 0.01, "The weight of FedProx's proximal term.", ge=0)
-    pfedbayes_zeta: float = _key(
-        "pfedbayes.zeta", 10.0, "ζ: how firmly a personal posterior is tied to the global.", gt=0)
-    pfedbayes_beta: float = _key(
-        "pfedbayes.beta", 1.0, "β: the server's step towards the sites' mean.", gt=0, le=2)
-    pfedbayes_rho: float = _key(
-        "pfedbayes.rho", -2.5, "Each weight's first deviation is softplus(ρ).", ge=-15, le=15)
-    isotropic_precision: float | None = _key(
-        "isotropic.precision", None, "c: the fixed precision under `family=isotropic`.", gt=0)
 
-    personalize: Literal[
-        "auto", "none", "projection", "prior", "hierarchical", "vaneb-head", "vaneb-ft",
-        "label-prior", "finetune",
-    ] = _key("personalize", "auto", "How each site fits the global posterior to itself.")
-    projection_metric: Literal["w2", "rkl"] = _key(
-        "projection.metric", "w2", "The geometry of `projection`.")
-    projection_lambda: float | None = _key(
-        "projection.lambda", None, "λ: the local posterior's weight is λ/(1+λ); 1 by default.",
-        ge=0)
-    projection_radius: float | None = _key(
-        "projection.radius", None, "In place of λ: the greatest distance from the local posterior.",
-        ge=0)
-    prior_beta: float = _key(
-        "prior.beta", 1.0, "β: how firmly `prior` holds to the global posterior; 0 is not at all.",
-        ge=0, le=1e6)
-    finetune_epochs: int | None = _key(
-        "finetune.epochs", None, "Passes over a site's rows when a personaliser trains.",
-        ge=1, le=10**5)
-
-    coverage: float = _key(
-        "coverage", 0.9, "How often a prediction set or interval holds the truth.", gt=0, lt=1)
-    samples: int = _key(
-        "samples", 32, "Draws of the weights in a prediction.", ge=1, le=10**4)
-    logit_scale: float | None = _key(
-        "logit-scale", None, "Multiplies the logits; else fitted on held-back rows.", gt=0)
-    eval_every: int = _key(
+    personalize: str = key(
+        "personalize", "auto", "How each site fits the global posterior to itself.", closing=True)
+    coverage: float = key(
+        "coverage", 0.9, "How often a prediction set or interval holds the truth.", closing=True,
+        gt=0, lt=1)
+    samples: int = key(
+        "samples", 32, "Draws of the weights in a prediction.", closing=True, ge=1, le=10**4)
+    eval_every: int = key(
         "eval-every", 1, "Rounds between points of the learning curves; 0 is none.", "process",
         ge=0)
-    eval_rows: int = _key(
+    eval_rows: int = key(
         "eval-rows", 2000, "Test rows behind a point of the learning curve.", "process", ge=1)
-    tensorboard: bool = _key(
+    tensorboard: bool = key(
         "tensorboard", False, "Also log each round to the run's `tensorboard` folder.", "process")
 
-    data_source: str = _key(
+    data_source: str = key(
         "data.source", "digits",
         "`digits`, `fashion-mnist`, `table`, `hf:NAME`, `module:function` or `file.py:function`.")
-    data_path: str = _key("data.path", "", "Where the data is: a file or a folder.", "site")
-    data_sites: int | None = _key(
+    data_path: str = key("data.path", "", "Where the data is: a file or a folder.", "site")
+    data_sites: int | None = key(
         "data.sites", None, "The number of sites; 4 unless the data or a roster says.",
         ge=1, le=10**5)
-    data_split: str = _key(
+    data_split: str = key(
         "data.split", "iid",
         "`iid`, `dirichlet:0.5`, `classes:2`, or a JSON file of site to row numbers.")
-    data_rows: int = _key("data.rows", 0, "Rows to share among the sites; 0 is all.", ge=0)
-    data_size_skew: float = _key(
+    data_rows: int = key("data.rows", 0, "Rows to share among the sites; 0 is all.", ge=0)
+    data_size_skew: float = key(
         "data.size-skew", 0.0, "Draws site sizes from Dirichlet(1/skew); 0 is equal.", ge=0, le=20)
-    data_shift: str = _key(
+    data_shift: str = key(
         "data.shift", "none",
         "`concept:G` permutes labels and `rotate:G` turns images, in G groups of sites.",
         pattern=r"^(none|(concept|rotate):[1-9][0-9]{0,3})$")
-    data_test_fraction: float = _key(
+    data_test_fraction: float = key(
         "data.test-fraction", 0.25, "Rows a site holds out where there is no test file.",
         ge=0, lt=1)
-    data_validation_fraction: float | None = _key(
+    data_validation_fraction: float | None = key(
         "data.validation-fraction", None,
         "Training rows a site holds back for choices and calibration.", ge=0, lt=1)
-    data_standardize: bool = _key(
+    data_standardize: bool = key(
         "data.standardize", True, "Scale inputs and targets by the federation's statistics.")
-    data_ood: str = _key("data.ood", "", "A file or folder of unfamiliar inputs.", "process")
-    data_target: str = _key("data.target", "", "The column to predict.")
-    data_task: Literal["classification", "regression"] | None = _key(
+    data_ood: str = key(
+        "data.ood", "", "A file or folder of unfamiliar inputs.", "process", closing=True)
+    data_target: str = key("data.target", "", "The column to predict.")
+    data_task: Literal["classification", "regression"] | None = key(
         "data.task", None, "Inferred where that is clear.")
-    data_site_column: str = _key("data.site-column", "", "The column that names a row's site.")
-    data_columns: str = _key("data.columns", "", "Column names for a file with no header.")
-    data_drop: str = _key("data.drop", "", "Columns to leave out.")
-    data_categorical: str = _key("data.categorical", "", "Columns whose numbers are codes.")
-    data_missing: str = _key("data.missing", "", "Missing-value marks by column: `chol=0`.")
-    data_positive: str = _key("data.positive", "", "Target values that count as positive.")
-    data_group: str = _key("data.group", "", "A column whose rows stay together in every split.")
-    data_id_column: str = _key("data.id-column", "", "A column that `predict` passes through.")
-    data_delimiter: str = _key("data.delimiter", "auto", "The file's field separator.", "site")
-    data_decimal: str = _key("data.decimal", "auto", "The file's decimal mark.", "site")
-    data_encoding: str = _key("data.encoding", "auto", "The file's text encoding.", "site")
-    data_sheet: str = _key("data.sheet", "auto", "The sheet of a workbook.", "site")
-    data_min_rows: int = _key(
+    data_site_column: str = key("data.site-column", "", "The column that names a row's site.")
+    data_columns: str = key("data.columns", "", "Column names for a file with no header.")
+    data_drop: str = key("data.drop", "", "Columns to leave out.")
+    data_categorical: str = key("data.categorical", "", "Columns whose numbers are codes.")
+    data_missing: str = key("data.missing", "", "Missing-value marks by column: `chol=0`.")
+    data_positive: str = key("data.positive", "", "Target values that count as positive.")
+    data_group: str = key("data.group", "", "A column whose rows stay together in every split.")
+    data_id_column: str = key("data.id-column", "", "A column that `predict` passes through.")
+    data_delimiter: str = key("data.delimiter", "auto", "The file's field separator.", "site")
+    data_decimal: str = key("data.decimal", "auto", "The file's decimal mark.", "site")
+    data_encoding: str = key("data.encoding", "auto", "The file's text encoding.", "site")
+    data_sheet: str = key("data.sheet", "auto", "The sheet of a workbook.", "site")
+    data_min_rows: int = key(
         "data.min-rows", 10, "A site with a smaller table refuses to take part.", "site", ge=1)
-    data_min_category_count: int = _key(
+    data_min_category_count: int = key(
         "data.min-category-count", 5, "A site merges categories with fewer rows.", "site", ge=1)
 
-    model_kind: str = _key(
+    model_kind: str = key(
         "model.kind", "auto",
         "`linear` (for tables), `mlp` (otherwise), `cnn`, `resnet20` or a factory.")
-    model_hidden: str = _key(
+    model_hidden: str = key(
         "model.hidden", "200,100", "The widths of the MLP's hidden layers.",
         pattern=r"^ *[1-9][0-9]{0,5} *(, *[1-9][0-9]{0,5} *)*$")
-    model_activation: Literal["relu", "sigmoid", "tanh", "gelu"] = _key(
+    model_activation: Literal["relu", "sigmoid", "tanh", "gelu"] = key(
         "model.activation", "relu", "The activation of the MLP and the CNN.")
-    model_loss: str = _key(
+    model_loss: str = key(
         "model.loss", "", "Your own `function(outputs, targets)` that gives the mean loss.")
 
-    min_sites: int | None = _key(
+    min_sites: int | None = key(
         "min-sites", None, "Replies that a round needs; half of those asked.", "process", ge=1)
-    round_timeout: float = _key(
+    round_timeout: float = key(
         "round-timeout", 3600.0, "Seconds that a site has to answer.", "process", gt=0)
-    quorum_wait: float = _key(
+    quorum_wait: float = key(
         "quorum-wait", 600.0, "Seconds to wait for enough sites before stopping.", "process", ge=0)
-    connect_timeout: float = _key(
+    connect_timeout: float = key(
         "connect-timeout", 60.0, "Seconds that a site tries to reach its server.", "process", gt=0)
-    reconnect_timeout: float = _key(
+    reconnect_timeout: float = key(
         "reconnect-timeout", 3600.0, "Seconds that a site waits for a lost server.", "process",
         gt=0)
-    roster: str = _key(
+    roster: str = key(
         "roster", "", "The sites allowed, each with an optional row limit: `a=500,b`.", "process")
-    max_influence: float = _key(
+    max_influence: float = key(
         "max-influence", 20.0, "Drops a reply this many times surer than its peers; 0 is off.",
         "process", ge=0)
-    encoding: Literal["exact", "half"] = _key(
+    encoding: Literal["exact", "half"] = key(
         "encoding", "exact", "`half` sends 16 bits a number.")
-    tls_ca: str = _key("tls.ca", "", "The federation's CA certificate.", "process")
-    tls_cert: str = _key("tls.cert", "", "This party's certificate.", "process")
-    tls_key: str = _key("tls.key", "", "This party's private key.", "process")
-    tls_revoked: str = _key("tls.revoked", "", "The server's revocation list.", "process")
+    tls_ca: str = key("tls.ca", "", "The federation's CA certificate.", "process")
+    tls_cert: str = key("tls.cert", "", "This party's certificate.", "process")
+    tls_key: str = key("tls.key", "", "This party's private key.", "process")
+    tls_revoked: str = key("tls.revoked", "", "The server's revocation list.", "process")
 
-    device: str = _key(
+    device: str = key(
         "device", "auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", "process",
         pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$")
-    autocast: bool = _key(
+    autocast: bool = key(
         "autocast", False, "Train in bfloat16; the posterior stays float32.", "process")
-    workers: int | None = _key(
+    workers: int | None = key(
         "workers", None, "Processes of the `local` engine.", "process", ge=1, le=1024)
-    threads: int | None = _key(
+    threads: int | None = key(
         "threads", None, "Threads a process; 1 for a small model.", "process", ge=1, le=1024)
-    memory_budget: int | None = _key(
+    memory_budget: int | None = key(
         "memory-budget", None,
         "MiB of replies and small duals kept off the disk: 128, but room for two checked replies.",
         "process", ge=0)
@@ -233,46 +172,38 @@ class Settings(BaseModel):
         return 2**20 * (128 if self.memory_budget is None else self.memory_budget)
 
     def keyed(self) -> dict[str, Scalar]:
-        """Every setting, under the key and in the spelling that users write."""
-        dumped = self.model_dump(by_alias=True)
-        return {key: "auto" if value is None else value for key, value in dumped.items()}
+        return super().keyed() | self.further
 
-    def for_sites(self) -> dict[str, Scalar]:
-        """The server's keys, with every path and factory blanked out."""
-        shared = {key: value for key, value in self.keyed().items() if KEYS[key].owner == "server"}
-        return {key: OWN if names_a_file(key, value) else value for key, value in shared.items()}
+    def chosen(self) -> dict[str, Any]:
+        """The values that are not left to be derived."""
+        return {name: value for name, value in self.keyed().items() if value != AUTO}
 
+    @classmethod
+    def of(cls, values: Mapping[str, Scalar], **rest: Any) -> Self:
+        """Validate the keys of this file, and take the others on trust."""
+        further = {name: v for name, v in values.items() if name not in Settings.declared()}
+        return cls.read({**values, "further": further, **rest})
 
-def names_a_file(key: str, value: Scalar) -> bool:
-    """Whether a server's key holds a path, a factory or a download, rather than a built-in."""
-    match key:
-        case "data.source":
-            return value not in BUILT_IN_DATA
-        case "model.kind":
-            return value not in ("auto", *BUILT_IN_MODELS)
-        case "model.loss":
-            return bool(value)
-        case "data.split":
-            return str(value).partition(":")[0] not in ("iid", "dirichlet", "classes")
-    return False
+    def resolved(self, derived: Mapping[str, Scalar]) -> Resolved:
+        """With these values laid over the present ones, after which none is left to derive."""
+        rest = {"objects": self.objects, "known": self.known}
+        whole = Settings.of(self.keyed() | dict(derived), **rest)
+        return Resolved.model_validate(
+            whole.model_dump(by_alias=True) | rest | {"further": whole.further}
+        )
 
 
-@dataclass(frozen=True)
-class Key:
-    """What is known of one key."""
+class Resolved(Settings):
+    """The settings of a run that has opened."""
 
-    default: Scalar
-    text: str
-    owner: Owner
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"))
 
-
-def _keys() -> dict[str, Key]:
-    keys = {}
-    for field in Settings.model_fields.values():
-        extra: Any = field.json_schema_extra
-        default = "auto" if field.default is None else field.default
-        keys[str(field.alias)] = Key(default, str(field.description), extra["owner"])
-    return keys
-
-
-KEYS = _keys()
+    family: Literal["diagonal", "full", "isotropic"]
+    recipe: Literal["tuned", "paper"]
+    rounds: int
+    lr: float
+    temperature: float
+    prior_precision: float
+    hess_init: float
+    beta2: float
+    clip: float

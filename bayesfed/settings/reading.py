@@ -3,115 +3,139 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from bayesfed.errors import UserError
-from bayesfed.settings.keys import KEYS, OWN, Scalar, Settings, names_a_file
+from bayesfed.settings.code import CODE_KEYS, DATA_ARGS, MODEL_ARGS, OBJECT, names_a_file
+from bayesfed.settings.keys import Settings
+from bayesfed.settings.options import Key, Options, Scalar
+from bayesfed.settings.parts import LIKELIHOODS, REGISTRIES
+
+Given = dict[str, Any]
+"""Keys as a user gave them: scalars and, under `CODE_KEYS`, objects from Python."""
 
 CONFIG_FORMAT = 1
-
 _PATH_KEYS = ("data.path", "data.ood", "tls.ca", "tls.cert", "tls.key", "tls.revoked")
-_DERIVED = {str(f.alias) for f in Settings.model_fields.values() if f.default is None}
-_FLAGS = {key for key, known in KEYS.items() if isinstance(known.default, bool)}
-_FAMILIES = {
-    "bayes-admm": ("diagonal", "full", "isotropic"),
-    "fedivon": ("diagonal", "full"),
-    "pvi": ("diagonal", "full"),
-    "local": ("diagonal", "full"),
-    "pooled": ("diagonal", "full"),
-}
+_ARGUMENTS = {MODEL_ARGS: Key(), DATA_ARGS: Key(owner="site")}
+
+
+@functools.cache
+def _built_in_options() -> list[type[Options]]:
+    parts = (part for registry in REGISTRIES.values() for part in registry.classes.values())
+    return list(dict.fromkeys(part.Options for part in parts))
+
+
+@functools.cache
+def built_in_keys() -> dict[str, Key]:
+    """The keys that every run has, whichever parts it uses."""
+    keys = dict(Settings.declared())
+    for name, registry in REGISTRIES.items():
+        keys[name] = replace(keys[name], choices=tuple(registry.built_in))
+    return keys | {n: key for group in _built_in_options() for n, key in group.declared().items()}
+
+
+def unchecked(given: Mapping[str, Any]) -> Settings:
+    """The settings without the checks that need their parts, which may not be at hand."""
+    flat = flatten(given)
+    objects = {key: value for key, value in flat.items() if not isinstance(value, Scalar)}
+    return Settings.of(storable(flat), objects=objects)
 
 
 def parse(given: Mapping[str, Any]) -> Settings:
     """Validate keys and values. Tables are flattened to dotted keys."""
-    flat = flatten(given)
-    values = {k: None if k in _DERIVED and v == "auto" else v for k, v in flat.items()}
-    try:
-        settings = Settings.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = str(first["loc"][0])
-        cause = first["msg"].replace("Input should", "it should")
-        if first["type"] == "string_pattern_mismatch":
-            cause = f"it is not in the expected form. {KEYS[key].text}"
-        raise UserError(f"{key}={flat[key]!r}: {cause}") from None
-    if settings.family not in (None, *_FAMILIES.get(settings.method, ("diagonal",))):
-        raise UserError(f"method={settings.method} does not work with family={settings.family}")
-    if settings.family == "full" and settings.method == "fedivon" and settings.aggregate == "w2":
-        raise UserError("aggregate=w2 needs family=diagonal")
-    _check_personalizer(settings)
+    settings, known = unchecked(given), dict(built_in_keys())
+    parts = [part for registry in REGISTRIES.values() if (part := registry.named_by(settings))]
+    for part in parts:
+        if taken := sorted(part.Options.declared().keys() & Settings.declared().keys()):
+            raise UserError(f"{part.name} declares the key {taken[0]!r}, which is bayesfed's own")
+        known |= part.Options.declared()
+    further = dict(settings.further)
+    for name in further.keys() - known.keys():
+        prefix = name.rpartition(".")[0] + "."
+        if prefix not in _ARGUMENTS:
+            raise UserError(f"unknown key {name!r}; the nearest is {_nearest(name, known)!r}")
+        known[name] = _ARGUMENTS[prefix]
+    for group in (*_built_in_options(), *(part.Options for part in parts)):
+        further |= group.read(settings.further).keyed()
+    implied = getattr(LIKELIHOODS.named_by(settings), "task", None)
+    settings = settings.model_copy(
+        update={"further": further, "known": known, "data_task": settings.data_task or implied}
+    )
+    for part in parts:
+        part.check(settings)
+    for prefix, factory in ((MODEL_ARGS, "model.kind"), (DATA_ARGS, "data.source")):
+        used = any(name.startswith(prefix) for name in further)
+        if used and not names_a_file(factory, settings.keyed()[factory]):
+            raise UserError(f"{prefix}* are a factory's arguments, and {factory} names no factory")
     return settings
 
 
-def _check_personalizer(settings: Settings) -> None:
-    """Refuse now what would otherwise fail only after all the training."""
-    name = settings.personalize
-    if settings.projection_lambda is not None and settings.projection_radius is not None:
-        raise UserError("give projection.lambda or projection.radius, and set the other to auto")
-    if 0 < settings.prior_beta < 1e-6:
-        raise UserError(f"prior.beta={settings.prior_beta}: it should be 0, or at least 1e-6")
-    if settings.method == "local" and name not in ("auto", "none"):
-        raise UserError(f"personalize={name} needs a global model, and method=local has none")
-    if settings.method in ("fedavg", "fedprox") or settings.family == "isotropic":
-        cause = "family=isotropic" if settings.family == "isotropic" else settings.method
-        if name in ("prior", "hierarchical"):
-            raise UserError(f"personalize={name} needs variances, and {cause} learns none")
-        if settings.projection_metric == "rkl":
-            raise UserError(f"projection.metric=rkl needs variances, and {cause} learns none")
+def storable(given: Mapping[str, Any]) -> dict[str, Scalar]:
+    return {key: value if isinstance(value, Scalar) else OBJECT for key, value in given.items()}
 
 
-def flatten(given: Mapping[str, Any], prefix: str = "") -> dict[str, Scalar]:
-    """Dotted keys with scalar values; an unknown key is an error that names the nearest."""
-    flat: dict[str, Scalar] = {}
+def flatten(given: Mapping[str, Any], prefix: str = "") -> Given:
+    """Dotted keys, each with one value."""
+    flat: Given = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, Mapping) and key not in CODE_KEYS:
             flat |= flatten(value, f"{key}.")
             continue
-        if key not in KEYS:
-            raise UserError(f"unknown key {key!r}; the nearest is {_nearest(key)!r}")
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
         if isinstance(value, int) and abs(value) >= 2**64:
             raise UserError(f"{key}: the number is too large")
         if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
             raise UserError(f"{key}={value!r}: it holds a NUL, or bytes that are not UTF-8")
-        if not isinstance(value, Scalar):
+        if key in ("model", "data"):
+            raise UserError(f"{key!r} is no key: give bayesfed.run the argument {key}=")
+        if not isinstance(value, Scalar) and (key not in CODE_KEYS or value is None):
             raise UserError(f'{key}={value!r}: give one value; write a list as text, like "a,b"')
-        if isinstance(value, bool) and key not in _FLAGS:
-            raise UserError(f"{key}={str(value).lower()}: this key is not a yes or no")
         flat[key] = value
     return flat
 
 
-def _nearest(key: str) -> str:
-    tails = [known for known in KEYS if known.endswith(f".{key}")]
-    return (tails or difflib.get_close_matches(key.replace("_", "-"), KEYS, 1, cutoff=0))[0]
+def _nearest(key: str, known: Collection[str]) -> str:
+    tails = [name for name in known if name.endswith(f".{key}")]
+    return (tails or difflib.get_close_matches(key.replace("_", "-"), known, 1, cutoff=0))[0]
 
 
-def gather(arguments: Sequence[str]) -> dict[str, Scalar]:
+def gather(arguments: Sequence[str]) -> Given:
     """The keys of `[CONFIG.toml] [KEY=VALUE ...]`, the later ones winning."""
-    given: dict[str, Scalar] = {}
+    given: Given = {}
     for position, argument in enumerate(arguments):
         key, equals, value = argument.partition("=")
-        if position == 0 and (not equals or (key not in KEYS and argument.endswith(".toml"))):
+        if position == 0 and (
+            not equals or (key not in Settings.declared() and argument.endswith(".toml"))
+        ):
             given |= read_config(Path(argument))
         elif not equals:
             raise UserError(f"{argument!r} is not KEY=VALUE; a config file must come first")
         else:
-            quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-            given |= anchored({key.strip(): value[1:-1] if quoted else value}, Path.cwd())
+            given |= anchored({key.strip(): _typed(key.strip(), value)}, Path.cwd())
     return given
 
 
-def read_config(path: Path) -> dict[str, Scalar]:
+def _typed(key: str, text: str) -> Scalar:
+    """A factory's argument has no declared type, so unquoted numbers and flags are read as such."""
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        return text[1:-1]
+    with suppress(ValueError):
+        if key.startswith(tuple(_ARGUMENTS)) and isinstance(value := json.loads(text), int | float):
+            return value
+    return text
+
+
+def read_config(path: Path) -> Given:
     """The keys of a TOML file. Its relative paths start at its own folder."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -124,7 +148,7 @@ def read_config(path: Path) -> dict[str, Scalar]:
     return anchored(table, path.absolute().parent)
 
 
-def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Scalar]:
+def anchored(given: Mapping[str, Any], folder: Path) -> Given:
     """Flatten `given` and make its paths absolute, so that they hold from any directory."""
     flat = flatten(given)
     for key, value in flat.items():
@@ -133,30 +157,10 @@ def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Scalar]:
         file, _, function = value.rpartition(":")
         if key in _PATH_KEYS or (key == "data.split" and names_a_file(key, value)):
             flat[key] = _absolute(value, folder)
-        elif names_a_file(key, value) and file.endswith(".py"):
+        elif key in CODE_KEYS and file.endswith(".py"):
             flat[key] = f"{_absolute(file, folder)}:{function}"
     return flat
 
 
 def _absolute(path: str, folder: Path) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (never raises)
-
-
-def at_site(shared: Mapping[str, Scalar], own: Mapping[str, Scalar]) -> Settings:
-    """A site's settings: the server's keys, completed by the site's own paths and code."""
-    merged = dict(own)
-    for key, value in shared.items():
-        if key not in KEYS:
-            raise UserError(f"the server set {key!r}, which this bayesfed does not know: upgrade")
-        if KEYS[key].owner != "server":
-            continue
-        if names_a_file(key, value):
-            if not names_a_file(key, own.get(key, KEYS[key].default)):
-                raise UserError(f"the server's {key} is {OWN}: give this site its own {key}")
-        elif key == "data.source" and own.get(key, value) != value:
-            raise UserError(f"the server's data.source is {value}, and this site's is not")
-        elif key == "data.drop":
-            merged[key] = ",".join(dict.fromkeys(filter(None, [str(value), str(own.get(key, ""))])))
-        elif value != "":
-            merged[key] = value
-    return parse(merged)

@@ -1,4 +1,4 @@
-"""Named groups of tensors: in memory up to a budget, and on disk beyond it."""
+"""The tensors of a federation's state: the files of its checkpoint, cached within a budget."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
-
-from bayesfed.storage.files import create_tensors, digest, read_tensors, sync, writing
-
-Item = Mapping[str, Tensor]
+from bayesfed.storage.files import sync, writing
+from bayesfed.storage.spool import Budget
+from bayesfed.storage.tensors import Tensors, create_tensors, digest, read_tensors, size_of
 
 _SYNCS_AT_ONCE = 16
 """A file system serves syncs that wait together with one flush of its journal."""
@@ -33,63 +31,53 @@ class TensorStore:
     """Items are never changed in place, nor files rewritten, so a checkpoint is a list of files.
 
     A file that `settle` has named is not deleted here: an older checkpoint may still need it.
-    Only a `durable` shelf expects to be settled.
+    Only a `durable` store expects to be settled.
     """
 
     def __init__(
         self,
         folder: Path,
-        budget: int,
+        budget: Budget,
         stored: Mapping[str, Stored] | None = None,
         durable: bool = False,
     ) -> None:
         self._folder, self._durable = folder, durable
-        self._budget, self._used = budget, 0
+        self.budget = budget
         self._stored = dict(stored or {})
-        self._held: dict[str, Item] = {}
+        self._held: dict[str, Tensors] = {}
         self._unsettled: dict[str, Future[None] | None] = {}
         self._syncs = ThreadPoolExecutor(_SYNCS_AT_ONCE, "bayesfed-sync")
 
     def __contains__(self, key: str) -> bool:
         return key in self._held or key in self._stored
 
-    def __getitem__(self, key: str) -> Item:
+    def __getitem__(self, key: str) -> Tensors:
         if key in self._held:
             return self._held[key]
         stored = self._stored[key]
         return read_tensors(self._folder / stored.file, verify=False, prefix=stored.prefix)[0]
 
-    def __setitem__(self, key: str, item: Item) -> None:
-        self.drop(key)
-        if _size(item) <= self._budget - self._used:
-            self._held[key] = item
-            self._used += _size(item)
-        else:
-            self._stored[key] = self._write(item)
+    def __setitem__(self, key: str, item: Tensors) -> None:
+        self.put(key, item)
 
-    def widen(self, budget: int) -> None:
-        self._budget = max(self._budget, budget)
+    def put(self, key: str, item: Tensors) -> str:
+        """Store an item, and return its digest.
 
-    def keep(self, key: str, item: Item) -> str:
-        """Shelve an item that should outlast the round, and return its digest.
-
-        It starts for the disk at once, so that `settle` has less to wait for.
+        Unless it is small it starts for the disk at once, so that `settle` has less to wait for.
         """
-        if self._durable and _size(item) > _LARGE_BYTES:
-            self.drop(key)
-            self._stored[key] = self._write(item)
-        else:
-            self[key] = item
-        if key not in self._stored:
-            if not self._durable or _size(item) <= _SMALL_BYTES:
+        self.drop(key)
+        size = size_of(item)
+        if not (self._durable and size > _LARGE_BYTES) and self.budget.take(size):
+            self._held[key] = item
+            if not self._durable or size <= _SMALL_BYTES:
                 return digest(item)
-            self._stored[key] = self._write(item)
+        stored = self._stored[key] = self._write(item)
         if self._durable:
-            self._start_sync(self._stored[key].file)
-        return self._stored[key].checksum
+            self._start_sync(stored.file)
+        return stored.checksum
 
     def drop(self, key: str) -> None:
-        self._used -= _size(self._held.pop(key, {}))
+        self.budget.give_back(size_of(self._held.pop(key, {})))
         stored = self._stored.pop(key, None)
         if stored and stored.file in self._unsettled:
             if syncing := self._unsettled.pop(stored.file):
@@ -105,10 +93,7 @@ class TensorStore:
 
     def settle(self) -> dict[str, Stored]:
         """Make every item durable, and say where each one is."""
-        unstored = sorted(self._held.keys() - self._stored.keys())
-        small = [key for key in unstored if _size(self._held[key]) <= _SMALL_BYTES]
-        for key in set(unstored) - set(small):
-            self._stored[key] = self._write(self._held[key])
+        small = sorted(self._held.keys() - self._stored.keys())
         for first in range(0, len(small), _IN_ONE_FILE):
             self._write_together(small[first : first + _IN_ONE_FILE])
         with writing(self._folder):
@@ -120,7 +105,7 @@ class TensorStore:
         self._unsettled.clear()
         return dict(self._stored)
 
-    def _write(self, item: Item) -> Stored:
+    def _write(self, item: Tensors) -> Stored:
         file = f"{uuid.uuid4().hex[:20]}.safetensors"
         checksum = create_tensors(self._folder / file, item)
         self._unsettled[file] = None
@@ -137,7 +122,3 @@ class TensorStore:
         syncing = self._unsettled[file] or self._syncs.submit(sync, self._folder / file)
         self._unsettled[file] = syncing
         return syncing
-
-
-def _size(item: Item) -> int:
-    return sum(tensor.nbytes for tensor in item.values())

@@ -16,20 +16,30 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import torch
 from flwr.app import RecordDict
+from torch import Tensor
 
+from bayesfed import settings as keys
 from bayesfed.aggregation.screening import rms_distance
 from bayesfed.errors import RunError
-from bayesfed.posterior.duals import Either, dual_step, natural_form
+from bayesfed.evaluation.diagnostics import CHECKS, FEWEST_ROUNDS, Check, Training
+from bayesfed.posterior.duals import Either, cavity, dual_step, natural_form
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
+from bayesfed.posterior.prior import Prior
 from bayesfed.posterior.weights import Weights
-from bayesfed.strategies.flower import FlowerStrategy
-from bayesfed.wire.checks import read_document
+from bayesfed.settings import key
+from bayesfed.strategies.method import Method
+from bayesfed.strategies.site import SiteRound
+from bayesfed.training import recipes
+from bayesfed.training.trainer import FLOOR, Fit
+from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import Job, Outcome
-from bayesfed.wire.records import MalformedError, lend
+from bayesfed.wire.records import MalformedError, decode, encode
 
 log = logging.getLogger("bayesfed")
 
@@ -37,60 +47,122 @@ _MAKE_UP = 0.6
 """The present sites' moves are divided by their share of R to this power. At 1 they would stand
 for everyone, and λ̄ would lurch towards whoever was drawn."""
 _ALL_DUALS, _FEW = "duals", 3
-"""The shelf holds the sum of all duals for as long as under one site in so many replies."""
+"""The store holds the sum of all duals for as long as under one site in so many replies."""
 _HALVINGS = 4
-_FLOOR = 0.1
-"""The least global precision, as a share of the prior's, once smaller steps have failed."""
+"""A step that is 16 times smaller and still too large is mended by the floor instead."""
+_SETTLED = 1e-5
+"""A residual below this has converged, whatever it does next."""
 
 
-class BayesADMM(FlowerStrategy):
+class DualJob(Job):
+    penalty: float | None = None
+    """ρ_k. The factor is the global posterior less dual/ρ_k."""
+    dual_version: str = ""
+    """The dual to use, from the `dual` record or else the site's own copy; empty means zero."""
+    dual_step: float = 0.0
+    """damping·ρ_k, with which the site can advance its copy just as the server will."""
+
+
+def consensus_checks(advice: str) -> dict[str, Check]:
+    def residuals_not_falling(training: Training) -> tuple[str, str] | None:
+        """The first round's is left out: it is the distance from random weights."""
+        gaps = [line["primal_residual"] for line in training.lines[1:]]
+        if len(gaps) < FEWEST_ROUNDS or len(training.rows) < 2:
+            return None
+        early, late = max(gaps[: len(gaps) // 4]), statistics.median(gaps[-(len(gaps) // 5) :])
+        if late < max(early / 2, _SETTLED):
+            return None
+        return (
+            f"The ADMM residuals are not falling: the sites end {late:.3g} from the global mean,"
+            f" against {early:.3g} early on, so they have not agreed on one model.",
+            advice,
+        )
+
+    return CHECKS | {"residuals-not-falling": residuals_not_falling}
+
+
+class BayesADMM(Method):
     """`BayesADMM(penalty=2, fraction_train=0.3)`; every key has a default."""
 
     name = "bayes-admm"
+    families: ClassVar[tuple[str, ...]] = ("full", "diagonal", "isotropic")
+    job_type = DualJob
+    checks = consensus_checks("Raise penalty or lower damping, or train for more rounds.")
+
+    # fmt: off
+    class Options(keys.Options):
+        penalty: float | None = key("penalty", None, "R: the sum of BayesADMM's penalties.", gt=0)
+        penalty_weights: Literal["size", "equal"] = key(
+            "penalty-weights", "size", "How R is shared among the sites.")
+        damping: float | None = key("damping", None, "The step of the dual update.", gt=0, le=2)
+        isotropic_precision: float | None = key(
+            "isotropic.precision", None, "c: the fixed precision under `family=isotropic`.", gt=0)
+    # fmt: on
+
+    @classmethod
+    def defaults(cls, run: recipes.RunSize) -> dict[str, Any]:
+        settings, ivon = run.settings, cls.uses_ivon(run.settings)
+        # Whoever gives all of these has taken them from a paper, or searched under its update.
+        by_hand = {"lr", "hess-init", "beta2"} <= run.given.keys()
+        suits = ivon and run.gradient_tells_curvature and not (run.linear or settings.model_loss)
+        if (settings.recipe or ("tuned" if suits and not by_hand else "paper")) == "tuned":
+            return recipes.tuned(run, consensus=True)
+        return recipes.paper(run, adam=not ivon)
+
+    def open(self, *arguments: Any) -> None:
+        super().open(*arguments)
+        self._keeps_replies = self.settings.recipe == "paper"
+        self._copies: dict[str, str] = {}
+        self._sent_whole: set[str] = set()
+        self._proposed: dict[str, str] = {}
+
+    @property
+    def _fixed_precision(self) -> float:
+        """c under `family=isotropic`, and else 0."""
+        return 0.0 if self.learns_variance(self.settings) else self.options.isotropic_precision
 
     def penalty(self, site: str) -> float:
         """ρ_k."""
-        if self.settings.penalty_weights == "equal":
-            return self.tuning.penalty / len(self.ledger.sites)
-        return self.tuning.penalty * self.ledger.sites[site].rows / self._rows
+        if self.options.penalty_weights == "equal":
+            return self.pull / len(self.state.sites)
+        return self.pull * self.state.sites[site].rows / self.rows
 
     @property
     def pull(self) -> float:
         """The weight of the sites' own λ_k in the global posterior."""
-        return self.tuning.penalty
+        return float(self.options.penalty)
 
-    @property
-    def bayesian(self) -> bool:
-        return self.tuning.family != "isotropic"
+    def configure(self, site: str, **fields: Any) -> Job:
+        member, penalty = self.state.sites[site], self.penalty(site)
+        self._sent_whole.discard(site)
+        own = {
+            "kind": "isotropic" if self._fixed_precision else "variational",
+            "proximal": self._fixed_precision,
+            "ess": member.rows / (self.settings.temperature * penalty),
+            "penalty": penalty,
+            "dual_version": member.dual_version,
+            "dual_step": self.options.damping * penalty,
+        }
+        return super().configure(site, **own | fields)
 
-    def job(self, site: str) -> Job:
-        member, penalty = self.ledger.sites[site], self.penalty(site)
-        return self.standard_job(
-            site,
-            kind="variational" if self.bayesian else "isotropic",
-            proximal=0.0 if self.bayesian else self.tuning.isotropic_precision,
-            ess=member.rows / (self.tuning.temperature * penalty),
-            penalty=penalty,
-            dual_version=member.dual_version,
-            dual_step=self.tuning.damping * penalty,
-        )
-
-    def set_aside(self, site: str, local: Gaussian) -> None:
-        """Move the site's dual now, while the others still train. `combine` makes it count.
+    def receive(self, site: str, reply: dict[str, Tensor]) -> None:
+        """Move the site's dual now, while the others still train. `aggregate` makes it count.
 
         The move holds all that `tuned` needs of a reply, so that recipe keeps none.
         """
-        reply = self._natural(local, reuse=True)
-        if self.tuning.recipe == "paper":
-            self.store.keep(f"reply/{site}", vars(reply))
-        step = self.tuning.damping * self.penalty(site)
-        self._propose(site, dual_step(self._dual(site), reply, self._consensus(), step))
+        local = Weights.from_packed(reply).gaussian
+        super().receive(site, {n: t for n, t in reply.items() if n not in ("mean", "variance")})
+        natural = self._natural(local, reuse=True)
+        if self._keeps_replies:
+            self.store[f"reply/{site}"] = vars(natural)
+        step = self.options.damping * self.penalty(site)
+        self._propose(site, dual_step(self._dual(site), natural, self._consensus(), step))
 
     def _propose(self, site: str, dual: Natural) -> None:
-        self._versions[site] = self.store.keep(f"next/{site}", vars(dual))
+        self._proposed[site] = self.store.put(f"next/{site}", vars(dual))
 
-    def combine(self, sites: Sequence[str]) -> Gaussian:
-        others, damping = self._absent_duals(sites), self.tuning.damping
+    def aggregate(self, sites: Sequence[str]) -> Gaussian:
+        others, damping = self._absent_duals(sites), self.options.damping
         total = self._sum(sites, others, damping)
         for _ in range(_HALVINGS):
             if is_positive(total.precision):
@@ -100,11 +172,11 @@ class BayesADMM(FlowerStrategy):
                 moved, dual = self._get(f"next/{site}"), self._dual(site)
                 self._propose(site, (moved if dual is None else moved + dual) / 2)
             total = self._sum(sites, others, damping)
-        if damping != self.tuning.damping:
+        if damping != self.options.damping:
             log.warning(
                 "round %d: the precision turned negative; taking a smaller step", self.round.number
             )
-        self._advance(sites, others)
+        self._commit_duals(sites, others)
         result = self._proper(total)
         distances = [
             self.round.stats[site].distance ** 2 * w for site, w in self.shares(sites).items()
@@ -120,7 +192,7 @@ class BayesADMM(FlowerStrategy):
 
         Where most are absent a running sum is kept, so that a round reads only its own sites.
         """
-        duals = {site for site in self.ledger.sites if f"dual/{site}" in self.store}
+        duals = {site for site in self.state.sites if f"dual/{site}" in self.store}
         absent, present = duals.difference(sites), duals.intersection(sites)
         if not absent:
             return None
@@ -136,7 +208,7 @@ class BayesADMM(FlowerStrategy):
         total = self._prior()
         if absent_duals is not None:
             total.add_(absent_duals)
-        if self.tuning.recipe == "paper":
+        if self._keeps_replies:
             for site in sites:
                 total.add_(self._get(f"next/{site}"))
             self._add_posteriors(total, sites)
@@ -148,11 +220,11 @@ class BayesADMM(FlowerStrategy):
 
     def _add_posteriors(self, total: Natural, sites: Sequence[str]) -> None:
         """Σρ_k·λ_k, with each site's last λ_k, scaled up for those never heard from."""
-        keys = {site: f"last/{site}" for site in self.ledger.sites if f"last/{site}" in self.store}
-        keys |= {site: f"reply/{site}" for site in sites}
-        share = self.pull / sum(map(self.penalty, sorted(keys)))
-        for site in sorted(keys) if share else ():
-            total.add_(self._get(keys[site]), share * self.penalty(site))
+        names = {site: f"last/{site}" for site in self.state.sites if f"last/{site}" in self.store}
+        names |= {site: f"reply/{site}" for site in sites}
+        share = self.pull / sum(map(self.penalty, sorted(names)))
+        for site in sorted(names) if share else ():
+            total.add_(self._get(names[site]), share * self.penalty(site))
 
     def _add_duals_and_moves(
         self, total: Natural, sites: Sequence[str], damping: float, everyone: bool
@@ -166,40 +238,46 @@ class BayesADMM(FlowerStrategy):
             if (dual := self._dual(site)) is not None:
                 total.add_(dual, -gain)
 
-    def _advance(self, sites: Sequence[str], absent_duals: Natural | None) -> None:
+    def _commit_duals(self, sites: Sequence[str], absent_duals: Natural | None) -> None:
         for site in sites:
             self.store.move(f"next/{site}", f"dual/{site}")
-            if self.tuning.recipe == "paper":
+            if self._keeps_replies:
                 self.store.move(f"reply/{site}", f"last/{site}")
-            self.ledger.sites[site].dual_version = self._versions[site]
+            self.state.sites[site].dual_version = self._proposed.pop(site)
             self._copies[site] = self.round.outcomes[site].dual_version
+        while self._proposed:  # Those of replies that were screened out.
+            dropped, _ = self._proposed.popitem()
+            self.store.drop(f"next/{dropped}")
+            self.store.drop(f"reply/{dropped}")
         self.store.drop(_ALL_DUALS)
-        if absent_duals is not None and _FEW * len(sites) < len(self.ledger.sites):
+        if absent_duals is not None and _FEW * len(sites) < len(self.state.sites):
             for site in sites:
                 absent_duals.add_(self._get(f"dual/{site}"))
-            self.store.keep(_ALL_DUALS, vars(absent_duals))
+            self.store[_ALL_DUALS] = vars(absent_duals)
 
-    def _get(self, key: str) -> Natural:
-        return Natural(**self.store[key])
+    def _get(self, name: str) -> Natural:
+        return Natural(**self.store[name])
 
     def _dual(self, site: str) -> Natural | None:
         return self._get(f"dual/{site}") if f"dual/{site}" in self.store else None
 
     def _consensus(self) -> Either:
-        """λ̄ as this round's sites have it. Before the first round it is the prior."""
-        start = self.round.start.gaussian
-        if not self.bayesian:
-            return self._natural(start)
-        return self._prior() if start.is_point else start
+        return self._as_summed(self.round.start.gaussian, self.prior, self._fixed_precision)
+
+    def _as_summed(self, gaussian: Gaussian, prior: Prior, fixed_precision: float) -> Either:
+        """As both halves must have it. Before the first round the global posterior is the prior."""
+        if fixed_precision:
+            return Natural.isotropic(gaussian.mean, fixed_precision)
+        full = self.settings.family == "full"
+        return prior.natural(gaussian.mean, full) if gaussian.is_point else gaussian
 
     def _prior(self) -> Natural:
-        like, full = self.weights.gaussian.mean, self.tuning.family == "full"
-        return Natural.prior(self.tuning.prior_precision, like, full)
+        return self.prior.natural(self.weights.gaussian.mean, self.settings.family == "full")
 
     def _proper(self, natural: Natural) -> Gaussian:
         """λ̄ by its moments. Where it has no positive precision, the old mean stays."""
         if not is_positive(natural.precision):
-            before, floor = self.weights.gaussian.mean, _FLOOR * self.tuning.prior_precision
+            before, floor = self.weights.gaussian.mean, FLOOR * self.prior.precision
             if natural.precision.ndim == 2:
                 raise RunError("the global precision is not positive definite: lower `damping`")
             low = natural.precision < floor
@@ -209,44 +287,65 @@ class BayesADMM(FlowerStrategy):
         result = natural.gaussian(reuse=True)
         if not (is_positive(result.variance) and result.mean.sum().isfinite()):
             raise RunError("the global posterior is no longer finite: lower `lr` or `damping`")
-        return result if self.bayesian else Gaussian.point(result.mean)
+        return Gaussian.point(result.mean) if self._fixed_precision else result
 
     def _natural(self, gaussian: Gaussian, reuse: bool = False) -> Natural:
-        if self.bayesian:
-            return gaussian.natural(reuse)
-        return Natural.isotropic(gaussian.mean, self.tuning.isotropic_precision)
+        fixed = self._fixed_precision
+        return Natural.isotropic(gaussian.mean, fixed) if fixed else gaussian.natural(reuse)
 
     # A site keeps a copy of its dual, which travels only when that copy is not the server's.
 
-    def begin(self) -> None:
-        super().begin()
-        self._copies: dict[str, str] = getattr(self, "_copies", {})
-        self._sent_whole: set[str] = set()
-        self._versions: dict[str, str] = {}
-
-    def instruction(self, site: str) -> RecordDict:
-        content, version = super().instruction(site), self.ledger.sites[site].dual_version
+    def complete(self, site: str, content: RecordDict) -> None:
+        version = self.state.sites[site].dual_version
         if self._copies.pop(site, "") != version and version:
-            content["dual"] = lend(self.store[f"dual/{site}"])
+            content["dual"] = encode(self.store[f"dual/{site}"], copy=False)
             self._sent_whole.add(site)
-        return content
 
     def accept(self, site: str, content: RecordDict) -> bool:
         if not read_document(content, "outcome", Outcome).needs_dual:
             return super().accept(site, content)
-        if site in self._sent_whole or not self.ledger.sites[site].dual_version:
+        if site in self._sent_whole or not self.state.sites[site].dual_version:
             raise MalformedError("it asks for a dual that it was given")
         return False
 
-    def noise_changed(self, ratio: float) -> None:
-        """All that a linear regression has learned from its rows scales with 1/noise."""
-        if self.tuning.family == "full":
-            prior = self._prior()
-            self._rewrite(lambda dual: ratio * dual, lambda local: prior + ratio * (local - prior))
+    def answer(self, site: SiteRound) -> RecordDict:
+        job, sent = site.job, site.content.array_records.get("dual")
+        if sent is not None:
+            site.dual = Natural(**decode(sent))
+        elif job.dual_version:
+            copy = site.dual_copy
+            site.dual = copy.read(job.dual_version, site.start.gaussian) if copy else None
+            if site.dual is None:
+                return RecordDict({"outcome": document(Outcome(round=job.round, needs_dual=True))})
+        fit = self.train(site)
+        record, version = site.record(fit.weights), ""
+        if site.dual_copy:
+            local = Weights.from_named(decode(record), site.layout) if job.half else fit.weights
+            ends = [
+                self._as_summed(w.gaussian, site.prior, job.proximal) for w in (local, site.start)
+            ]
+            moved = dual_step(site.dual, ends[0], ends[1], job.dual_step, reuse=sent is None)
+            version = site.dual_copy.write(moved)
+        return site.reply(fit, record, dual_version=version)
+
+    def train(self, site: SiteRound) -> Fit:
+        job, fixed = site.job, site.job.proximal
+        factor = cavity(
+            self._as_summed(site.start.gaussian, site.prior, fixed), site.dual, job.penalty
+        )
+        if fixed:  # Classical ADMM, which assumes that a convex problem is solved.
+            return site.trainer.mode(
+                site.rows, job, site.start, factor.eta / fixed, fixed / job.ess
+            )
+        return site.fit_posterior(factor)
+
+    def rescale(self, ratio: float) -> None:
+        prior = self._prior()
+        self._rewrite(lambda dual: ratio * dual, lambda local: prior + ratio * (local - prior))
 
     def withdraw(self, site: str) -> None:
         """Take a site's dual out of λ̄, and out of every other λ_j, which holds it too."""
-        del self.ledger.sites[site]
+        del self.state.sites[site]
         if (gone := self._dual(site)) is not None:
             self._rewrite(lambda dual: dual, lambda local: local - gone)
             self.store.drop(f"dual/{site}")
@@ -256,10 +355,10 @@ class BayesADMM(FlowerStrategy):
         self, duals: Callable[[Natural], Natural], posteriors: Callable[[Natural], Natural]
     ) -> None:
         self.store.drop(_ALL_DUALS)
-        for site, member in self.ledger.sites.items():
+        for site, member in self.state.sites.items():
             if member.dual_version:
                 dual = duals(self._get(f"dual/{site}"))
-                member.dual_version = self.store.keep(f"dual/{site}", vars(dual))
+                member.dual_version = self.store.put(f"dual/{site}", vars(dual))
             if f"last/{site}" in self.store:
                 self.store[f"last/{site}"] = vars(posteriors(self._get(f"last/{site}")))
         changed = posteriors(self._natural(self.weights.gaussian))

@@ -4,36 +4,34 @@ Sites run fused AdamW under the same cosine as every other method, and the serve
 weights by rows. FedProx adds μ/2·‖w − global‖² to a site's loss.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.flower import FlowerStrategy
+from bayesfed import settings as keys
+from bayesfed.settings import key
+from bayesfed.strategies.method import Method
 from bayesfed.wire.jobs import Job
 
 
-class FedAvg(FlowerStrategy):
+class FedAvg(Method):
     name = "fedavg"
+    bayesian = False
+    needs_each_reply = False
 
-    @property
-    def bayesian(self) -> bool:
-        return False
+    def configure(self, site: str, **fields: Any) -> Job:
+        return super().configure(site, weight_decay=self.settings.weight_decay, **fields)
 
-    def job(self, site: str) -> Job:
-        return self.standard_job(site, kind="point", weight_decay=self.settings.weight_decay)
-
-    def combine(self, sites: Sequence[str]) -> Gaussian:
-        mean = torch.zeros_like(self.weights.gaussian.mean)
-        for site, share in self.shares(sites).items():
-            mean.add_(self.reply(site).mean, alpha=share)
-        return Gaussian.point(mean)
+    def aggregate(self, sites: Sequence[str]) -> Tensor:
+        return self.aggregator.sum("mean", self.shares(sites))
 
 
 class FedProx(FedAvg):
     name = "fedprox"
 
-    def job(self, site: str) -> Job:
-        return super().job(site).model_copy(update={"proximal": self.settings.fedprox_mu})
+    class Options(keys.Options):
+        mu: float = key("fedprox.mu", 0.01, "The weight of FedProx's proximal term.", ge=0)
+
+    def configure(self, site: str, **fields: Any) -> Job:
+        return super().configure(site, proximal=self.options.mu, **fields)

@@ -4,24 +4,31 @@ Each site minimises N/τ·E_q[its mean loss] + KL(q ‖ prior), as if it held al
 from the global posterior. The server takes the barycentre of the replies, weighted by rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from bayesfed.posterior.barycentre import barycentre
+from bayesfed import settings as keys
+from bayesfed.errors import UserError
+from bayesfed.posterior.barycentre import Kind
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.flower import FlowerStrategy
-from bayesfed.wire.jobs import Job
+from bayesfed.settings import Settings, key
+from bayesfed.strategies.method import Method
 
 
-class FedIvon(FlowerStrategy):
+class FedIvon(Method):
     """`FedIvon(aggregate="w2", fraction_train=0.3)`; every key has a default."""
 
     name = "fedivon"
+    families = ("diagonal", "full")
+    needs_each_reply = False
 
-    def job(self, site: str) -> Job:
-        return self.standard_job(site)
+    class Options(keys.Options):
+        aggregate: Kind = key("aggregate", "rkl", "The barycentre that `fedivon` takes.")
 
-    def combine(self, sites: Sequence[str]) -> Gaussian:
-        members = ((share, self.reply(site)) for site, share in self.shares(sites).items())
-        return barycentre(self.settings.aggregate, members)
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        super().check(settings)
+        if settings.family == "full" and settings.further["aggregate"] == "w2":
+            raise UserError("aggregate=w2 needs family=diagonal")
+
+    def aggregate(self, sites: Sequence[str]) -> Gaussian:
+        return self.aggregator.barycentre(self.options.aggregate, self.shares(sites))

@@ -1,126 +1,288 @@
-"""A method as a stock Flower strategy, for `strategy.start(...)` in the user's own ServerApp."""
+"""A method's server half as a Flower strategy, under bayesfed's own loop or the user's."""
 
 from __future__ import annotations
 
 import logging
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 from torch import Tensor
 
-from bayesfed.aggregation.screening import implausible
-from bayesfed.aggregation.state import Member, ServerState, Task
+from bayesfed.aggregation.aggregator import Aggregator, PlainAggregator
+from bayesfed.aggregation.screening import UpdateStats, screen
+from bayesfed.aggregation.state import ServerState
 from bayesfed.errors import RunError, UserError
-from bayesfed.names import check_site_name
+from bayesfed.likelihoods.base import LEAST_DISPERSION, Likelihood
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
-from bayesfed.settings import parse
-from bayesfed.storage.files import digest
+from bayesfed.seeds import generator
+from bayesfed.settings import Resolved, Settings, parse
+from bayesfed.settings.parts import Part
+from bayesfed.storage.spool import Budget, Spool
 from bayesfed.storage.store import TensorStore
-from bayesfed.strategies.method import GLOBAL, Method
-from bayesfed.training.recipes import derive
+from bayesfed.strategies.census import OwnApp, mean_metrics
+from bayesfed.strategies.round import ReplyFormat, Round
+from bayesfed.training.recipes import prior_of
 from bayesfed.wire import flower
-from bayesfed.wire.checks import read_document
+from bayesfed.wire.checks import content_of, document, read_document
 from bayesfed.wire.codec import plain_text
-from bayesfed.wire.jobs import PROTOCOL, Census
+from bayesfed.wire.jobs import Job, Outcome
 from bayesfed.wire.plan import TRAIN
 from bayesfed.wire.records import MalformedError, decode, encode
+from bayesfed.wire.tallies import validate
 
-log = logging.getLogger("flwr")  # where the user is looking
+log = logging.getLogger("flwr")  # where the user of their own app is looking
 
-_POLL_SECONDS = 0.5
+GLOBAL = "global"
 
 
-class FlowerStrategy(Method, Strategy):
+class FlowerStrategy(Part, Strategy):
     """Takes bayesfed's keys, as a mapping or as keywords with `_` for `-`.
 
-    The arrays that Flower passes round are the model's `state_dict` at the posterior's mean.
-    `posterior()` has the variances.
+    The arrays that Flower passes round are the model at the posterior's mean. `posterior()` has
+    the variances. It owns no loop, and does no I/O but through its `store`, which is checkpointed.
     """
 
-    def __init__(self, settings: Mapping[str, Any] | None = None, /, **keys: Any) -> None:
-        spelled = {key.replace("_", "-"): value for key, value in keys.items()}
-        self.settings = parse({**(settings or {}), **spelled, "method": self.name})
-        self._sites: dict[int, str] = {}
-        self._asked: set[int] = set()
-        self._opened = False
+    bayesian: ClassVar[bool] = True
+    """False if sites send plain weights, with no variance."""
+    shares_weights: ClassVar[bool] = True
+    """False if the sites' weights never leave them, so that there is no global model."""
+    sends: ClassVar[tuple[str, ...]] = ()
+    """The names of further vectors in a reply, each as long as the weights."""
+    needs_each_reply: ClassVar[bool] = True
+    """False if totals from the `aggregator` are all that it needs."""
 
-    def start(
+    settings: Resolved
+    round: Round
+    nodes: dict[str, int]
+    """Where each site's messages are addressed."""
+    _own_app: OwnApp | None = None
+    _opened = False
+
+    def __init__(
+        self, settings: Settings | Mapping[str, Any] | None = None, /, **keys: Any
+    ) -> None:
+        if not isinstance(settings, Settings):
+            spelled = {key.replace("_", "-"): value for key, value in keys.items()}
+            settings = parse({**(settings or {}), **spelled, "method": type(self)})
+        super().__init__(settings)
+        self._given = settings
+
+    @classmethod
+    def learns_variance(cls, settings: Settings) -> bool:
+        return cls.bayesian and settings.family != "isotropic"
+
+    @classmethod
+    @abstractmethod
+    def derive(
+        cls, settings: Settings, rows: Sequence[int], size: int, linear: bool, curvature: bool
+    ) -> dict[str, Any]:
+        """The derived keys, for sites with so many `rows` and a model of this `size`."""
+
+    @abstractmethod
+    def job(self, site: str) -> Job: ...
+
+    @abstractmethod
+    def broadcast(self) -> Mapping[str, Tensor]: ...
+
+    @abstractmethod
+    def combine(self, sites: Sequence[str]) -> Gaussian: ...
+
+    def open(
         self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-    ) -> Result:
-        """Flower's own loop. The schedule and the derived settings follow `num_rounds`."""
-        if self.settings.family not in (None, "diagonal"):
-            raise UserError("a site's own IVON loop gives only family=diagonal")
-        update = {"rounds": num_rounds, "round_timeout": timeout}
-        self.settings, self._opened = self.settings.model_copy(update=update), False
-        self._sites, self._asked = {}, set()
-        return super().start(
-            grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
-        )
+        settings: Resolved,
+        layout: Layout,
+        likelihood: Likelihood | None,
+        state: ServerState,
+        store: TensorStore,
+        aggregator: Aggregator,
+    ) -> None:
+        """Take up a federation, new or resumed, whose global weights are in the store."""
+        if self.needs_each_reply and not aggregator.reveals_replies:
+            raise UserError(f"method={self.name} needs each site's reply, and not only their sum")
+        Part.__init__(self, settings)
+        self.layout, self.likelihood, self.prior = layout, likelihood, prior_of(settings)
+        self.state, self.store, self.aggregator, self._opened = state, store, aggregator, True
+        self.weights = Weights.from_packed(store[GLOBAL])
+        variance, full = self.learns_variance(settings), settings.family == "full"
+        self.reply_format = ReplyFormat(layout, self.weights, variance, full, self.sends)
+        if settings.memory_budget is None:
+            store.budget.size = max(store.budget.size, 2 * self.reply_format.most_bytes)
+
+    @property
+    def shelf(self) -> TensorStore:
+        """The first release's name for `store`."""
+        return self.store
 
     def posterior(self) -> dict[str, Tensor]:
         """`<parameter>.mean` and `<parameter>.variance`, and `<buffer>.buffer`."""
-        return self.weights.named(self.task.layout)
+        return self.weights.named(self.layout)
 
-    def summary(self) -> None:
-        given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
-        log.info("\t└──> %s", given)
+    def set_global(self, weights: Weights) -> None:
+        self.weights = weights
+        self.store[GLOBAL] = weights.packed()
+
+    def shares(self, sites: Iterable[str]) -> dict[str, float]:
+        """Each site's share of the rows that these `sites` have."""
+        rows = {site: self.state.sites[site].rows for site in sites}
+        total = sum(rows.values())
+        return {site: count / total for site, count in rows.items()}
+
+    def sample(self, number: int) -> list[str]:
+        """The sites of a round, drawn from all that have joined, connected or not."""
+        sites = sorted(self.state.sites)
+        count = max(1, round(self.settings.fraction_train * len(sites)))
+        order = torch.randperm(len(sites), generator=generator(self.settings.seed, "sites", number))
+        return sorted(sites[k] for k in order[:count].tolist())
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self._opened:
-            self._initial = decode(arrays)
-        found = self._census(grid)
-        if not self._opened:
-            self._open_on(found)
-        for name, census in found.items():
-            self.ledger.sites.setdefault(name, Member(rows=census.rows))
-        self.begin()
-        config["server-round"] = server_round
+        if self._own_app or not self._opened:
+            self._meet_sites(arrays, grid)
+            config["server-round"] = server_round
+        number, half = self.state.round + 1, self.settings.encoding == "half"
+        named = self.weights.named(self.layout, not self.weights.gaussian.is_point)
+        record, self.rows = encode(named, half, copy=False), self.state.rows
+        start = Weights.from_named(decode(record), self.layout) if half else self.weights
+        self.round = now = Round(number, self.sample(number), start)
+        self.aggregator.clear()
+        shared: dict[str, Any] = {"arrays": record} | ({"config": config} if config else {})
+        shared |= {"extra": encode(extra, copy=False)} if (extra := self.broadcast()) else {}
         messages = []  # A list, since a SuperLink's grid goes through it twice.
-        for node, site in self._sites.items():
-            if site in self.round.sites:
-                content = self.instruction(site)
-                content["config"] = config
-                messages.append(flower.instruction(content, node, TRAIN, str(server_round)))
+        for site in filter(self.nodes.__contains__, now.sites):
+            now.jobs[site] = self.job(site)
+            content = RecordDict({"job": document(now.jobs[site]), **shared})
+            if self._own_app:
+                self.complete(site, content)
+            messages.append(flower.instruction(content, self.nodes[site], TRAIN, str(server_round)))
         return messages
+
+    def complete(self, site: str, content: RecordDict) -> None:
+        """Add what is one site's alone. Our loop does so at each sending, to keep memory flat."""
+
+    def accept(self, site: str, content: RecordDict) -> bool:
+        """Check a reply and take it in, which our loop does as it arrives. False asks again."""
+        now, rows = self.round, self.state.sites[site].rows
+        outcome = read_document(content, "outcome", Outcome)
+        if outcome.round != now.number:
+            raise MalformedError(f"it answers round {outcome.round}, not {now.number}")
+        validate(outcome, rows, self.settings, self.likelihood.tallied if self.likelihood else "")
+        if self.shares_weights:
+            local, extra = self.reply_format.read(content, now.start)
+            ess, residual = now.jobs[site].ess, outcome.dispersion or 0.0
+            now.stats[site] = UpdateStats.of(local, now.start, rows, ess, residual)
+            self.receive(site, local.packed() | extra)
+        now.outcomes[site] = outcome
+        return True
+
+    def receive(self, site: str, reply: dict[str, Tensor]) -> None:
+        self.aggregator.add(site, reply)
+
+    def screen(self) -> dict[str, str]:
+        """The sites whose replies would have too much influence, each with the reason."""
+        if self.round.screened is None:
+            self.round.screened = screen(self.round.stats, self.round.start, self.settings)
+        return self.round.screened
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        absent = dict.fromkeys(self.round.sites, "it did not answer")
+        now, site_at = self.round, {node: site for site, node in self.nodes.items()}
+        absent = dict.fromkeys(now.sites, "it did not answer")
         for reply in replies:
-            if (site := self._sites.get(reply.metadata.src_node_id, "")) in absent:
+            if (site := site_at.get(reply.metadata.src_node_id, "")) in absent:
                 try:
-                    self.accept(site, _content(reply))
-                    del absent[site]
+                    if site in now.outcomes or self.accept(site, content_of(reply)):
+                        del absent[site]
                 except MalformedError as error:
                     absent[site] = plain_text(str(error))
         absent |= self.screen()
-        for site, why in absent.items():
+        for site, why in absent.items() if self._own_app else ():
             log.warning("round %d goes on without site %r: %s", server_round, site, why)
-        if not self.round.outcomes:
+        if not (sites := [site for site in now.sites if site not in absent]):
             site = min(absent)
             raise RunError(f"round {server_round} has no usable reply; {site!r}: {absent[site]}")
-        figures = {k: v for k, v in self.fold().items() if isinstance(v, int | float)}
-        mean = self.task.layout.split(self.weights.gaussian.mean)
-        known = {**self._initial, **mean, **self.weights.buffers}
-        state = {name: known[self._aliases.get(name, name)] for name in self._initial}
-        return encode(state), MetricRecord(dict(figures))
+        self._advance(sites)
+        numbers = MetricRecord({k: v for k, v in now.figures.items() if isinstance(v, int | float)})
+        if self._own_app:
+            return self._own_app.state_dict(self.weights, self.layout), numbers
+        return encode(self.layout.split(self.weights.gaussian.mean), copy=False), numbers
+
+    def _advance(self, sites: list[str]) -> None:
+        now, state, shares = self.round, self.state, self.shares(sites)
+        line = now.summary(shares)
+        if self.shares_weights:
+            buffers = self.aggregator.buffers(shares, now.start.buffers)
+            self.set_global(Weights(self.combine(sites), buffers))
+            line |= self._learn_dispersion(sites)
+        for site in now.sites:
+            state.sites[site].asked += 1
+        for site in sites:
+            member = state.sites[site]
+            member.answered, member.committed = member.answered + 1, now.number
+            member.distance = now.stats[site].distance if site in now.stats else 0.0
+        self.aggregator.clear()
+        state.round, now.start, now.figures = now.number, self.weights, line | now.figures
+
+    def _learn_dispersion(self, sites: Sequence[str]) -> dict[str, float]:
+        """One step of EM. A site reports on the incoming posterior, so round 1 has nothing."""
+        if self.likelihood is None:
+            return {}
+        told = {s: d for s in sites if (d := self.round.outcomes[s].dispersion) is not None}
+        if told and self.likelihood.learns_dispersion:
+            mean = sum(share * told[site] for site, share in self.shares(told).items())
+            before, self.state.dispersion = self.state.dispersion, max(mean, LEAST_DISPERSION)
+            if self.likelihood.conjugate and self.settings.family == "full":
+                self.rescale(before / self.state.dispersion)
+        return self.likelihood.figures(self.state.dispersion)
+
+    def rescale(self, ratio: float) -> None:
+        """All rows now count `ratio` times as much, which a method may follow at once."""
+
+    # Only in the user's own ServerApp.
+
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, timeout: float = 3600,
+        *others: Any, **named: Any,
+    ) -> Result:  # fmt: skip
+        """Flower's own loop. The schedule and the derived settings follow `num_rounds`."""
+        if self._given.family not in (None, "diagonal"):
+            raise UserError("a site's own IVON loop gives only family=diagonal")
+        self._given = self._given.model_copy(
+            update={"rounds": num_rounds, "round_timeout": timeout}
+        )
+        self._own_app, self._opened = None, False
+        return super().start(grid, initial_arrays, num_rounds, timeout, *others, **named)
+
+    def _meet_sites(self, arrays: ArrayRecord, grid: Grid) -> None:
+        app = self._own_app = self._own_app or OwnApp(self._given, arrays)
+        app.take_census(grid)
+        self.nodes = app.nodes
+        if self._opened:
+            return
+        (layout, weights), members = app.first_weights(), app.admission.members
+        rows = [member.rows for member in members.values()]
+        settings = self._given.resolved(self.derive(self._given, rows, layout.size, False, False))
+        state = ServerState(segments=[settings.rounds], sites=members)
+        app.admission.follow(state)
+        self._scratch = tempfile.TemporaryDirectory(prefix="bayesfed-")
+        folder, budget = Path(self._scratch.name), Budget(settings.budget_bytes)
+        store = TensorStore(folder, budget)
+        store[GLOBAL] = weights.packed()
+        self.open(settings, layout, None, state, store, PlainAggregator(Spool(folder, budget)))
+
+    def summary(self) -> None:
+        keys = self._given.keyed().items()
+        given = {k: v for k, v in keys if k != "method" and v != self._given.known[k].default}
+        log.info("\t└──> %s", given)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -130,105 +292,16 @@ class FlowerStrategy(Method, Strategy):
         if not every or server_round % every:
             return []
         config["server-round"] = server_round
-        content = RecordDict({"arrays": arrays, "config": config})
-        return [flower.instruction(content, n, "evaluate", str(server_round)) for n in self._sites]
+        content, group = RecordDict({"arrays": arrays, "config": config}), str(server_round)
+        return [
+            flower.instruction(content, node, "evaluate", group) for node in self.nodes.values()
+        ]
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """The mean of each number, weighted by `num-examples`."""
-        records: list[MetricRecord] = []
-        for reply in replies:
-            if reply.has_error():
-                site = self._sites.get(reply.metadata.src_node_id, "?")
-                log.warning(
-                    "site %r did not evaluate: %s",
-                    site,
-                    plain_text(reply.error.reason or "it failed"),
-                )
-            else:
-                records += reply.content.metric_records.values()
-        numbers = [{k: v for k, v in r.items() if not isinstance(v, list)} for r in records]
-        weights = [record.pop("num-examples", 1) for record in numbers]
-        if not (total := sum(weights)):
-            return None
-        means = MetricRecord()
-        for key in sorted(set.intersection(*map(set, numbers))):
-            means[key] = sum(w * r[key] for w, r in zip(weights, numbers, strict=True)) / total
-        return means
-
-    def _census(self, grid: Grid) -> dict[str, Census]:
-        """Ask the nodes that are new. At the start, wait for `min-sites` of them, or else for 2."""
-        needed = 0 if self._opened else self.settings.min_sites or 2
-        deadline = time.monotonic() + self.settings.quorum_wait
-        while len(nodes := set(grid.get_node_ids())) < needed:
-            if time.monotonic() > deadline:
-                raise RunError(f"only {len(nodes)} of {needed} nodes came within quorum-wait")
-            time.sleep(_POLL_SECONDS)
-        question = RecordDict({"census": ConfigRecord({"protocol": PROTOCOL})})
-        asked = [flower.instruction(question, n, TRAIN) for n in sorted(nodes - self._asked)]
-        self._asked = set(nodes)
-        found: dict[str, Census] = {}
-        replies = grid.send_and_receive(asked, timeout=self.settings.round_timeout) if asked else []
-        newcomers = {}
-        for reply in replies:
-            node = reply.metadata.src_node_id
-            try:
-                census = self._checked(read_document(_content(reply), "census", Census), found)
-            except (MalformedError, UserError) as error:
-                text = f"node {node} cannot take part: {plain_text(str(error))}"
-                if not self._opened:
-                    raise UserError(text) from None
-                log.warning("%s", text)
-                if reply.has_error():  # It may do better next round.
-                    self._asked.discard(node)
-                continue
-            found[census.name], newcomers[node] = census, census.name
-        members = self.ledger.sites if self._opened else {}
-        rows = {site: told.rows for site, told in (members | found).items()}
-        for node, site in list(newcomers.items()) if self.settings.max_influence else ():
-            if why := implausible(rows[site], [n for other, n in rows.items() if other != site]):
-                log.warning("site %r cannot take part: %s (see max-influence)", site, why)
-                del found[site], newcomers[node]
-        if not found and not self._opened:
-            raise RunError("no node answered within the timeout")
-        # A site that restarts comes back as a new node, while its old one is listed a while longer.
-        stayed = {n: site for n, site in self._sites.items() if n in nodes and site not in found}
-        self._sites = stayed | newcomers
-        return found
-
-    def _checked(self, census: Census, found: Mapping[str, Census]) -> Census:
-        site, state = f"site {check_site_name(census.name)!r}", self._initial
-        if census.protocol != PROTOCOL:
-            raise UserError(f"{site} speaks protocol {census.protocol}, and the server {PROTOCOL}")
-        if census.name in found:
-            raise UserError(f"another node is {site} too")
-        travelling = {*census.parameters, *census.buffers, *census.aliases}
-        if missing := sorted(travelling - set(state)):
-            raise UserError(f"{site} has {missing[0]!r}, which initial_arrays lacks")
-        frozen = {name: values for name, values in state.items() if name not in travelling}
-        if census.frozen != digest(frozen):
-            raise UserError(
-                f"{site} leaves weights out of its optimiser that differ from those in"
-                " initial_arrays: they never travel, so every party must load the same ones"
-            )
-        return census
-
-    def _open_on(self, found: Mapping[str, Census]) -> None:
-        first, state = found[min(found)], self._initial
-        layout = Layout({name: tuple(state[name].shape) for name in first.parameters})
-        sites = {name: Member(rows=census.rows) for name, census in found.items()}
-        tuning = derive(self.settings, [m.rows for m in sites.values()], layout.size, linear=False)
-        self._spool = tempfile.TemporaryDirectory(prefix="bayesfed-")
-        store = TensorStore(Path(self._spool.name), self.settings.budget_bytes)
-        buffers = {name: state[name] for name in first.buffers}
-        store[GLOBAL] = Weights(Gaussian.point(layout.join(state)), buffers).packed()
-        ledger = ServerState(segments=[tuning.rounds], sites=sites)
-        self.open(self.settings, tuning, Task(layout), ledger, store)
-        self._aliases, self._opened = first.aliases, True
-
-
-def _content(reply: Message) -> RecordDict:
-    if reply.has_error():
-        raise MalformedError(reply.error.reason)
-    return reply.content
+        replies, site_at = list(replies), {node: site for site, node in self.nodes.items()}
+        for reply in filter(Message.has_error, replies):
+            site, why = site_at.get(reply.metadata.src_node_id), reply.error.reason or "it failed"
+            log.warning("site %r did not evaluate: %s", site, plain_text(why))
+        return mean_metrics(filter(Message.has_content, replies))

@@ -1,24 +1,26 @@
 """The baseline that a federation cannot have: one posterior fitted to all sites' rows at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from typing import Any
 
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.strategies.flower import FlowerStrategy
+from bayesfed.posterior.weights import Weights
+from bayesfed.strategies.method import Method
 from bayesfed.wire.jobs import Job
 
 
-class Pooled(FlowerStrategy):
-    """The first site does the work, which only a simulation can give it the rows for."""
+class Pooled(Method):
+    """The first site does the work."""
 
     name = "pooled"
+    families = ("full", "diagonal")
+    pools_rows = True
 
     def sample(self, number: int) -> list[str]:
-        return [min(self.ledger.sites)]
+        return [min(self.state.sites)]
 
-    def job(self, site: str) -> Job:
-        return self.standard_job(site, scope="pooled")
+    def configure(self, site: str, **fields: Any) -> Job:
+        return super().configure(site, scope="pooled", **fields)
 
-    def combine(self, sites: Sequence[str]) -> Gaussian:
-        return self.reply(sites[0])
+    def aggregate(self, sites: Sequence[str]) -> Gaussian:
+        return Weights.from_packed(self.aggregator.reply(sites[0])).gaussian

@@ -4,13 +4,21 @@ It is BayesADMM with every ρ_k = 1 and λ̄ = λ0 + Σu_k: a site refits its ow
 cavity λ̄ − u_k. All sites move at once, so it needs a damping of about 1/K.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from bayesfed.strategies.admm import BayesADMM
+from bayesfed.strategies.admm import BayesADMM, consensus_checks
+from bayesfed.training import recipes
 
 
 class PVI(BayesADMM):
     name = "pvi"
+    families = ("full", "diagonal")
+    checks = consensus_checks("Lower damping, or train for more rounds.")
+
+    @classmethod
+    def defaults(cls, run: recipes.RunSize) -> dict[str, Any]:
+        recipe = recipes.tuned if run.given.get("recipe") == "tuned" else recipes.paper
+        return recipe(run) | {"damping": 1 / len(run.rows)}
 
     def penalty(self, site: str) -> float:
         return 1.0

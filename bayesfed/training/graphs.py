@@ -11,17 +11,20 @@ from torch import Tensor
 from bayesfed.data.rows import Inputs, parts
 from bayesfed.models.network import Network
 from bayesfed.settings import Settings
-from bayesfed.settings.keys import BUILT_IN_MODELS
+from bayesfed.settings.code import BUILT_IN_MODELS
+from bayesfed.settings.parts import LIKELIHOODS
 
 Step = Callable[[Inputs, Tensor], Tensor]
 
 _WARM_UP_STEPS = 3
+"""Steps before the capture, in which kernels compile and buffers are allocated."""
 
 
 def can_capture(network: Network, settings: Settings) -> bool:
-    """Only our own classifiers: a graph would freeze a user's control flow, or a learned noise."""
+    """Only our own code: a graph would freeze a user's control flow, or a learned dispersion."""
     ours = settings.model_kind in BUILT_IN_MODELS and not settings.model_loss
-    ours = ours and network.schema.task == "classification"
+    ours = ours and settings.likelihood in (None, *LIKELIHOODS.built_in)
+    ours = ours and not network.likelihood.has_dispersion
     fused = settings.solver == "fused" and network.dtype == torch.float32
     if not (ours and fused and network.device.type == "cuda") or settings.autocast:
         return False

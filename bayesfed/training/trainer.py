@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,22 +16,28 @@ from bayesfed.data.rows import Inputs, Rows, each
 from bayesfed.errors import BayesfedError
 from bayesfed.models.network import Network
 from bayesfed.optim import FusedIVON, LocalProblem, newton
+from bayesfed.optim.newton_likelihoods import Rule
 from bayesfed.optim.problem import Solver
 from bayesfed.optim.reference import ReferenceIVON
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
 from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import derive, generator, seeded
 from bayesfed.settings import Settings
+from bayesfed.training.config import TrainConfig
 from bayesfed.training.graphs import Captured, Step, can_capture
-from bayesfed.wire.jobs import Job
 
 FLOOR = 0.1
-"""The least precision of a local posterior, as a share of the prior's."""
+"""The least precision of a posterior, as a share of the prior's."""
 _RETRIES = 4
+"""Steps that are 256 times smaller and still diverge point to the data or the loss."""
 _BLOW_UP = 30
-"""How many times its first loss a job must reach to count as diverged."""
+"""How many times its first loss training must reach to count as diverged."""
 _RETRY_CLIP = 0.1
+"""For training that had no clip: that of a linear model."""
 _LBFGS_STEPS = 200
+"""A bound only: a convex problem ends on L-BFGS's own tolerance."""
+
+Config = TypeVar("Config", bound=TrainConfig)
 
 
 class DivergedError(BayesfedError):
@@ -39,6 +46,8 @@ class DivergedError(BayesfedError):
 
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """Trained weights, their mean loss on the way, and how smoothly that went."""
+
     weights: Weights
     loss: float
     clipped: float = 0.0
@@ -46,29 +55,35 @@ class Fit:
     retries: int = 0
 
 
-def first_posterior(start: Weights, job: Job) -> Weights:
+def first_posterior(start: Weights, config: TrainConfig) -> Weights:
     """Give the seeded first weights the precision δ + ess·hess_init."""
-    assert job.hess_init is not None
+    assert config.hess_init is not None
     mean = start.gaussian.mean
-    variance = torch.full_like(mean, 1 / (job.prior_precision + job.ess * job.hess_init))
+    variance = torch.full_like(mean, 1 / (config.prior_precision + config.ess * config.hess_init))
     return Weights(Gaussian(mean, variance), start.buffers)
 
 
-def local_problem(job: Job, start: Gaussian, factor: Natural) -> LocalProblem:
+def local_problem(config: TrainConfig, start: Gaussian, factor: Natural) -> LocalProblem:
     return LocalProblem(
         start.mean,
         start.variance.reciprocal(),
         factor.eta,
         factor.precision,
-        ess=job.ess,
-        lr=job.lr,
-        beta2=job.beta2,
-        clip=job.clip,
-        floor=FLOOR * job.prior_precision,
-        seed=derive(job.seed, "noise"),
-        beta1=job.beta1,
-        fisher_scale=job.fisher / job.ess,
+        ess=config.ess,
+        lr=config.lr,
+        beta2=config.beta2,
+        clip=config.clip,
+        floor=FLOOR * config.prior_precision,
+        seed=derive(config.seed, "noise"),
+        beta1=config.beta1,
+        fisher_scale=config.fisher / config.ess,
     )
+
+
+def ivon_fit(solver: Solver, buffers: Mapping[str, Tensor], loss: float) -> Fit:
+    mean, precision = solver.posterior()
+    gaussian = Gaussian(mean.cpu(), precision.reciprocal_().cpu())
+    return Fit(Weights(gaussian, buffers), loss, **solver.diagnostics(), retries=0)
 
 
 class Trainer:
@@ -84,88 +99,99 @@ class Trainer:
             return ReferenceIVON(self.network.parameters)
         return FusedIVON(self.network.parameters, lr=1.0, ess=1.0, seed=0)
 
-    def variational(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
+    def variational(self, rows: Rows, config: TrainConfig, start: Weights, factor: Natural) -> Fit:
         """Minimise ess·E_q[mean loss] + KL(q ‖ factor), by Newton if the factor is a matrix."""
         if factor.precision.ndim == 2:
-            return self._newton(rows, job, start, factor)
-        return retrying(job, lambda job: self._ivon(rows, job, start, factor))
+            return self._full(rows, config, start, factor)
+        return retrying(config, lambda config: self._ivon(rows, config, start, factor))
 
     def point(
-        self, rows: Rows, job: Job, start: Weights, centre: Tensor, strength: float = 0.0
+        self,
+        rows: Rows,
+        config: TrainConfig,
+        start: Weights,
+        centre: Tensor | None = None,
+        strength: float = 0.0,
     ) -> Fit:
-        """Minimise the mean loss + strength/2·‖w − centre‖²."""
-        if job.kind == "isotropic" and self.network.linear:
-            return self._lbfgs(rows, job, start, centre, strength)
-        return retrying(job, lambda job: self._adam(rows, job, start, centre, strength))
+        """Descend on the mean loss + strength/2·‖w − centre‖² with AdamW, from the mean of `start`.
 
-    def epochs(self, rows: Rows, job: Job, step: Step) -> float:
-        """Call `step` on every batch of the job, and return the mean of its losses."""
+        That mean is also the default `centre`.
+        """
+        to = start.gaussian.mean if centre is None else centre
+        return retrying(config, lambda config: self._adam(rows, config, start, to, strength))
+
+    def mode(
+        self, rows: Rows, config: TrainConfig, start: Weights, centre: Tensor, strength: float
+    ) -> Fit:
+        """The same problem, which for a linear model is convex, and is solved with L-BFGS."""
+        solve = self._lbfgs if self.network.linear else self.point
+        return solve(rows, config, start, centre, strength)
+
+    def epochs(self, rows: Rows, config: TrainConfig, step: Step) -> float:
+        """Call `step` on every batch of every epoch, and return the mean of its losses."""
         network = self.network
         network.train()
-        order = generator(job.seed, "batches")
-        with seeded(derive(job.seed, "modules"), network.device), torch.enable_grad():
-            batches = rows.shuffled_batches(job.batch_size, job.epochs, order, network.move)
+        order = generator(config.seed, "batches")
+        with seeded(derive(config.seed, "modules"), network.device), torch.enable_grad():
+            batches = rows.shuffled_batches(config.batch_size, config.epochs, order, network.move)
             losses = [step(inputs, targets).detach() for inputs, targets in batches]
             mean, wild = float(torch.stack(losses).mean()), _BLOW_UP * (abs(float(losses[0])) + 1)
             if mean > wild:  # Divergence can stay finite. Hard rows would leave the first batch be.
-                again = generator(job.seed, "batches")
-                first = next(iter(rows.shuffled_batches(job.batch_size, 1, again, network.move)))
-                if not self.loss(*first, job) < wild:
+                again = generator(config.seed, "batches")
+                first = next(iter(rows.shuffled_batches(config.batch_size, 1, again, network.move)))
+                if not self.loss(*first, config) < wild:
                     return math.inf
         return mean
 
-    def loss(self, inputs: Inputs, targets: Tensor, job: Job) -> Tensor:
+    def loss(self, inputs: Inputs, targets: Tensor, config: TrainConfig) -> Tensor:
         with self._autocast():
-            return self.network.loss(inputs, targets, job.noise_variance)
+            return self.network.loss(inputs, targets, config.dispersion)
 
     def _autocast(self) -> AbstractContextManager[object]:
         if not self.settings.autocast:
             return nullcontext()
         return torch.autocast(self.network.device.type, torch.bfloat16)
 
-    def _ivon_step(self, rows: Rows, job: Job) -> Step:
+    def _ivon_step(self, rows: Rows, config: TrainConfig) -> Step:
         solver, network = self._solver, self.network
 
         def step(inputs: Inputs, targets: Tensor) -> Tensor:
             with solver.sampled_params(train=True):
                 solver.zero_grad()
-                loss = self.loss(inputs, targets, job)
+                loss = self.loss(inputs, targets, config)
                 loss.backward()
             solver.step()
             return loss
 
         if not can_capture(network, self.settings):
             return step
-        size = min(job.batch_size, len(rows))
+        size = min(config.batch_size, len(rows))
         if size not in self._graphs:
             network.train()
             inputs, targets = rows.fetch(torch.arange(size)), rows.targets[:size]
             self._graphs[size] = Captured(step, each(inputs, network.move), network.move(targets))
         return self._graphs[size]
 
-    def _ivon(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
-        solver, step = self._solver, self._ivon_step(rows, job)
-        solver.restart(local_problem(job, start.gaussian, factor))
+    def _ivon(self, rows: Rows, config: TrainConfig, start: Weights, factor: Natural) -> Fit:
+        solver, step = self._solver, self._ivon_step(rows, config)
+        solver.restart(local_problem(config, start.gaussian, factor))
         self.network.load_buffers(start.buffers)
-        loss = self.epochs(rows, job, step)
-        mean, precision = solver.posterior()
-        fitted = Weights(
-            Gaussian(mean.cpu(), precision.reciprocal_().cpu()), self.network.buffers()
-        )
-        shares = solver.diagnostics()
-        return Fit(fitted, loss, shares["clipped"], shares["floored"])
+        loss = self.epochs(rows, config, step)
+        return ivon_fit(solver, self.network.buffers(), loss)
 
-    def _adam(self, rows: Rows, job: Job, start: Weights, centre: Tensor, strength: float) -> Fit:
+    def _adam(
+        self, rows: Rows, config: TrainConfig, start: Weights, centre: Tensor, strength: float
+    ) -> Fit:
         network = self.network
         network.load(start.gaussian.mean, start.buffers)
         optimizer = torch.optim.AdamW(
-            network.parameters, job.lr, weight_decay=job.weight_decay, fused=True
+            network.parameters, config.lr, weight_decay=config.weight_decay, fused=True
         )
         centres = network.layout.split(network.move(centre)).values() if strength else ()
 
         def step(inputs: Inputs, targets: Tensor) -> Tensor:
             optimizer.zero_grad()
-            loss = self.loss(inputs, targets, job)
+            loss = self.loss(inputs, targets, config)
             loss.backward()
             for parameter, to in zip(network.parameters, centres, strict=False):
                 pull = (parameter.detach() - to).mul_(strength)
@@ -173,11 +199,12 @@ class Trainer:
             optimizer.step()
             return loss
 
-        loss = self.epochs(rows, job, step)
+        loss = self.epochs(rows, config, step)
         return Fit(network.weights(), loss)
 
-    def _lbfgs(self, rows: Rows, job: Job, start: Weights, centre: Tensor, strength: float) -> Fit:
-        """A linear model's problem is convex, and classical ADMM assumes that it is solved."""
+    def _lbfgs(
+        self, rows: Rows, config: TrainConfig, start: Weights, centre: Tensor, strength: float
+    ) -> Fit:
         network = self.network
         network.load(start.gaussian.mean)
         network.module.eval()
@@ -193,7 +220,7 @@ class Trainer:
             held.backward()
             losses.append(0.0)
             for inputs, targets in rows.blocks(most=network.block_rows):
-                loss = self.loss(each(inputs, network.move), network.move(targets), job)
+                loss = self.loss(each(inputs, network.move), network.move(targets), config)
                 (loss * len(targets) / len(rows)).backward()
                 losses[-1] += loss.item() * len(targets) / len(rows)
             return held.detach() + losses[-1]
@@ -201,46 +228,60 @@ class Trainer:
         optimizer.step(objective)
         return Fit(network.weights(), losses[-1])
 
-    def _newton(self, rows: Rows, job: Job, start: Weights, factor: Natural) -> Fit:
+    def newton(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        ess: float,
+        dispersion: float,
+        start: Gaussian,
+        factor: Natural,
+        **limits: Any,
+    ) -> Gaussian:
+        """The head's full posterior on these `features`; see `newton.solve`."""
+        head, rule = self.network.head, self.newton_rule(dispersion)
+        assert head is not None
+        bias = head.bias is not None
+        return newton.solve(
+            features, targets, rule, bias=bias, ess=ess, factor=factor, start=start, **limits
+        )
+
+    def newton_rule(self, dispersion: float) -> Rule:
+        head, seed = self.network.head, derive(self.settings.seed, "newton")
+        assert head is not None
+        rule = self.network.likelihood.newton_rule(head.out_features, dispersion, seed)
+        assert rule is not None
+        return rule
+
+    def _full(self, rows: Rows, config: TrainConfig, start: Weights, factor: Natural) -> Fit:
         """A factor too negative to solve for is met half way, which is a shorter ADMM step."""
-        network, head = self.network, self.network.head
+        network, head, dispersion = self.network, self.network.head, config.dispersion
         assert head is not None
         features, targets = network.head_rows(rows)
-        likelihood: newton.Likelihood = "logistic" if head.out_features == 1 else "softmax"
         for retries in range(2 * _RETRIES):
+            ess = config.ess / 2**retries
             try:
-                solved = newton.solve(
-                    features,
-                    targets,
-                    "gaussian" if network.schema.task == "regression" else likelihood,
-                    outputs=head.out_features,
-                    bias=head.bias is not None,
-                    ess=job.ess / 2**retries,
-                    factor=factor,
-                    start=start.gaussian,
-                    noise_variance=job.noise_variance,
-                    seed=derive(self.settings.seed, "newton"),
-                )
+                solved = self.newton(features, targets, ess, dispersion, start.gaussian, factor)
             except FloatingPointError:
                 factor = (factor + start.gaussian.natural()) / 2
                 continue
             outputs, _ = newton.logit_moments(
                 features, solved, head.out_features, head.bias is not None
             )
-            loss = float(network.criterion(outputs, targets, job.noise_variance))
+            loss = float(network.criterion(outputs, targets, dispersion))
             return Fit(Weights(solved, start.buffers), loss, retries=retries)
         raise DivergedError("no Gaussian solves its local problem: raise `penalty`")
 
 
-def retrying(job: Job, attempt: Callable[[Job], Fit]) -> Fit:
+def retrying(config: Config, attempt: Callable[[Config], Fit]) -> Fit:
     """Train again from the same start, with a quarter of the step, for as long as it diverges."""
     for retries in range(_RETRIES + 1):
-        fit = attempt(job)
+        fit = attempt(config)
         gaussian = fit.weights.gaussian
         finite = math.isfinite(fit.loss) and bool(gaussian.mean.sum().isfinite())
         if finite and (gaussian.is_point or is_positive(gaussian.variance)):
             return replace(fit, retries=retries)
-        job = job.model_copy(update={"lr": job.lr / 4, "clip": job.clip or _RETRY_CLIP})
+        config = config.replace(lr=config.lr / 4, clip=config.clip or _RETRY_CLIP)
     raise DivergedError(
         f"its training diverged, even with {4**_RETRIES} times smaller steps: check the data's"
         " scale and the loss, or lower `lr`"

@@ -1,4 +1,4 @@
-"""What our grids share: Flower's `Grid`, plus waiting without polling and forgetting messages."""
+"""What a carrier offers: submit, poll and cancel. Each is also a Flower `Grid`."""
 
 import time
 from abc import abstractmethod
@@ -17,13 +17,15 @@ _LONGEST_WAIT = 60.0
 
 
 class Transport(Grid):
-    """A grid that runs without Flower's runtime. Stock strategies can drive it.
+    """Stock strategies can drive it, with or without Flower's runtime.
 
     `bytes_sent` and `bytes_received` count from the grid's start, as seen from the server.
     """
 
     window: float = float("inf")
     """How many messages are worth having under way at once."""
+    can_dismiss = True
+    """Whether a node that is refused can be told so, and sent away."""
 
     def __init__(self) -> None:
         self._run = flower.standalone_run()
@@ -35,11 +37,11 @@ class Transport(Grid):
         """The nodes that can be asked now."""
 
     @abstractmethod
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """Stamp each message with an id, start sending it, and return the ids in order."""
+    def submit(self, message: Message) -> str:
+        """Stamp the message with an id, start sending it, and return the id."""
 
     @abstractmethod
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+    def poll(self, message_ids: Iterable[str]) -> Iterable[Message]:
         """The replies to these messages that are ready now. Each is handed out once."""
 
     @abstractmethod
@@ -66,6 +68,15 @@ class Transport(Grid):
 
     def finish(self, error: str | None = None) -> None:
         """Tell the sites that the run is over or, given `error`, that it stopped for good."""
+
+    def linger(self) -> None:
+        """After `finish`, give sites that are still dialling the time to hear of it."""
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        return [self.submit(message) for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self.poll(message_ids)
 
     def set_run(self, run: flower.Run) -> None:
         self._run = run

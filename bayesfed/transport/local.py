@@ -1,4 +1,4 @@
-"""The `local` engine: a Flower grid whose nodes are served by this process, or by a few workers."""
+"""A transport whose nodes are served by this process, or by a few workers."""
 
 from __future__ import annotations
 
@@ -8,23 +8,16 @@ import queue
 import signal
 import socket
 import struct
-import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from flwr.app import Error, Message, Metadata, RecordDict
 
-from bayesfed.client.runtime import SiteRuntime, cores, thread_count
-from bayesfed.client.site import Site, handler
 from bayesfed.errors import RunError
-from bayesfed.models.network import choose_device
-from bayesfed.names import folder_name
-from bayesfed.server.opening import RunContext
-from bayesfed.settings import Scalar
 from bayesfed.transport.base import FIRST_NODE_ID, Transport
 from bayesfed.wire import codec, flower
 
@@ -32,56 +25,31 @@ _HEAD = struct.Struct("<QQQ32p")
 """Between server and worker: a node, the sizes of a body and of its manifest, and its type."""
 
 
-class _Host:
-    """Any site of the run. A site's state is on disk, so every worker can be every site."""
-
-    def __init__(self, runtime: SiteRuntime, folder: Path, sites: list[str]) -> None:
-        self._runtime, self._folder, self._sites = runtime, folder, sites
-        self._handlers: dict[int, Callable[[Message], Message]] = {}
-
-    def answer(self, message: Message) -> Message:
-        if (node := message.metadata.dst_node_id) not in self._handlers:
-            name = self._sites[node - FIRST_NODE_ID]
-            folder = self._folder / "sites" / folder_name(name)
-            self._handlers[node] = handler(Site(name, self._runtime, folder))
-        return self._handlers[node](message)
+Host = Callable[[Message], Message]
+"""Answers for whichever node a message is addressed to."""
 
 
-class LocalGrid(Transport):
-    """Forked workers share the data that this process has loaded. Others read it for themselves."""
+class LocalTransport(Transport):
+    """Each worker calls `make_host`. Unless they are to `fork`, it must survive pickling."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(
+        self, sites: list[str], make_host: Callable[[], Host], workers: int, fork: bool
+    ) -> None:
         super().__init__()
-        assert context.sites is not None
-        self._sites, settings = context.sites, context.settings
-        on_cpu = choose_device(settings.device).type == "cpu"
-        busy = 1 if settings.method == "pooled" else len(self._sites)
-        workers = min(
-            busy, settings.workers or (cores() // (settings.threads or 1) if on_cpu else 1)
-        )
-        workers = max(1, workers)
-        context.runtime.own["workers"] = workers
-        self.window = 2 * workers
-        self._host = _Host(context.runtime, context.folder, self._sites)
+        self._sites, self.window = sites, 2 * workers
         self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._ready: deque[Message] = deque()
         self._wanted: set[str] = set()
         self._processes: list[multiprocessing.process.BaseProcess] = []
-        if workers > 1:
-            # OpenMP's threads and a CUDA context do not survive a fork.
-            alone = thread_count(settings.model_copy(update={"workers": workers})) == 1
-            self._start(workers, context, fork=on_cpu and alone and sys.platform == "linux")
-
-    def _start(self, workers: int, context: RunContext, fork: bool) -> None:
-        starter = (
-            multiprocessing.get_starter("fork") if fork else multiprocessing.get_context("spawn")
-        )
+        if workers == 1:
+            self._host = make_host()
+            return
+        starter: Any = multiprocessing.get_context("fork" if fork else "spawn")
         pipes = []
         for _ in range(workers):
             ours, theirs = socket.socketpair()
-            runtime = context.runtime if fork else context.runtime.own
-            arguments = (theirs, runtime, context.folder, self._sites)
+            arguments = theirs, make_host
             self._processes.append(starter.Process(target=_work, args=arguments, daemon=True))
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
@@ -111,15 +79,12 @@ class LocalGrid(Transport):
     def site_name(self, node_id: int) -> str:
         return self._sites[node_id - FIRST_NODE_ID]
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            ids.append(flower.stamp(message))
-            self._wanted.add(ids[-1])
-            self._jobs.put(message)
-        return ids
+    def submit(self, message: Message) -> str:
+        self._wanted.add(message_id := flower.stamp(message))
+        self._jobs.put(message)
+        return message_id
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+    def poll(self, message_ids: Iterable[str]) -> Iterator[Message]:
         ids = set(message_ids)
         for _ in range(len(self._ready)):
             asked = self._ready[0].metadata.reply_to_message_id
@@ -140,7 +105,7 @@ class LocalGrid(Transport):
                 message = self._jobs.get(timeout=timeout)
                 if message is None or message.metadata.message_id not in self._wanted:
                     return
-                reply = self._host.answer(message)
+                reply = self._host(message)
         except queue.Empty:
             return
         if reply is None:
@@ -184,22 +149,18 @@ def _exactly(pipe: socket.socket, size: int) -> memoryview:
     return whole
 
 
-def _work(
-    pipe: socket.socket, runtime: SiteRuntime | Mapping[str, Scalar], folder: Path, sites: list[str]
-) -> None:
+def _work(pipe: socket.socket, make_host: Callable[[], Host]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its workers.
     pipe.setblocking(True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    host = _Host(
-        runtime if isinstance(runtime, SiteRuntime) else SiteRuntime(runtime, True), folder, sites
-    )
+    host = make_host()
     try:
         while True:
             about, content = _receive(pipe)
             assert isinstance(content, RecordDict)
             _send(
                 pipe,
-                host.answer(flower.instruction(content, about.dst_node_id, about.message_type)),
+                host(flower.instruction(content, about.dst_node_id, about.message_type)),
             )
     except (EOFError, OSError):
         return

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
@@ -26,10 +26,14 @@ def document(value: BaseModel) -> ConfigRecord:
     return ConfigRecord({"json": value.model_dump_json(exclude_defaults=True)})
 
 
+def document_text(content: RecordDict, name: str) -> object:
+    record = content.get(name)
+    return record.get("json") if isinstance(record, ConfigRecord) else None
+
+
 def read_document(content: RecordDict, name: str, kind: type[Document]) -> Document:
     """The document called `name`, validated as a `kind`."""
-    record = content.get(name)
-    text = record.get("json") if isinstance(record, ConfigRecord) else None
+    text = document_text(content, name)
     if not isinstance(text, str):
         raise MalformedError(f"it has no {name!r} record")
     try:
@@ -38,6 +42,12 @@ def read_document(content: RecordDict, name: str, kind: type[Document]) -> Docum
         first = error.errors()[0]
         where = ".".join(map(str, (name, *first["loc"])))
         raise MalformedError(f"{where[:80]!r} is not valid: {first['msg']}") from None
+
+
+def content_of(reply: Message) -> RecordDict:
+    if reply.has_error():
+        raise MalformedError(reply.error.reason or "it failed")
+    return reply.content
 
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:

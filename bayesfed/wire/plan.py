@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from bayesfed.data.schema import Description, Schema
 from bayesfed.evaluation.diagnostics import Diagnostic
-from bayesfed.evaluation.sampler import Readout
 from bayesfed.inference.saved import Card
+from bayesfed.likelihoods import Readout
 from bayesfed.settings import Scalar
 from bayesfed.wire.codec import plain_text
-from bayesfed.wire.jobs import Count, Counts, Document
+from bayesfed.wire.jobs import Count, Counts, Document, Greeting
 
 HELLO = "query.hello"
 TRAIN = "train"
@@ -20,16 +20,8 @@ SURVEY = "evaluate.survey"
 CLOSE = "evaluate.close"
 EVALUATE = "evaluate.appraise"
 
-Pool = Literal["nothing", "spread", "head"]
 
 _PLAIN = AfterValidator(plain_text)
-
-
-class Greeting(Document):
-    """The one field of a `Plan` or a `Hello` that every release can read."""
-
-    protocol: int
-    name: str = ""
 
 
 class Plan(Document):
@@ -58,11 +50,9 @@ class Plan(Document):
         )
 
 
-class Hello(Document):
+class Hello(Greeting):
     """A site's answer to the plan. With a `refusal` it says why it cannot take part."""
 
-    protocol: int
-    name: str = ""
     description: Description | None = None
     refusal: str = Field("", max_length=4000)
 
@@ -78,9 +68,9 @@ class Closing(Document):
     private: bool = False
     """Whether the method keeps weights at the site."""
     fit_scale: bool = False
-    """Whether the survey asks for the curve of the logit scale, or of a regression's noise."""
-    pool: Pool = "nothing"
-    """What else it asks for: the sums behind `hierarchical`, or the estimate behind VANEB."""
+    """Whether the survey asks for the curve of NLL over rescaled readouts."""
+    pool: str = "nothing"
+    """What else it asks for, on behalf of the personaliser."""
     offset_variances: list[Annotated[float, Field(ge=0)]] = []
     """For each parameter tensor, how much its weights vary between sites, once that is known."""
     calibration: Counts = {}
@@ -96,7 +86,7 @@ class Survey(Document):
     scale_curve: Counts = {}
     spread: list[Count] = Field([], max_length=50_000)
     information: list[Count] = Field([], max_length=50_000)
-    """The two sides of the equations for the offsets' variances; see `posterior.spread`."""
+    """The two sides of the equations for the offsets' variances; see `hierarchical`."""
 
 
 class Result(Document):

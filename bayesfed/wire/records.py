@@ -12,7 +12,7 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from bayesfed.storage.files import raw_bytes
+from bayesfed.storage.tensors import raw_bytes
 from bayesfed.wire import flower
 
 NUMPY = "numpy.ndarray"
@@ -38,17 +38,11 @@ class MalformedError(ValueError):
     """A message that does not hold what it should."""
 
 
-def encode(tensors: Mapping[str, Tensor], half: bool = False) -> ArrayRecord:
-    """One Array a tensor. `half` shrinks float32 means and variances, and nothing else."""
-    return _record(tensors, half, copy=True)
+def encode(tensors: Mapping[str, Tensor], half: bool = False, copy: bool = True) -> ArrayRecord:
+    """One Array a tensor. `half` shrinks float32 means and variances, and nothing else.
 
-
-def lend(tensors: Mapping[str, Tensor], half: bool = False) -> ArrayRecord:
-    """The same with no copy, for `decode` alone: the tensors must not change while it lives."""
-    return _record(tensors, half, copy=False)
-
-
-def _record(tensors: Mapping[str, Tensor], half: bool, copy: bool) -> ArrayRecord:
+    Without a `copy` it is for `decode` alone, and the tensors must not change while it lives.
+    """
     record = ArrayRecord()
     for name, tensor in tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bayesfed.evaluation import metrics
+from bayesfed.tallies import add
 from bayesfed.wire.plan import Evaluation, Result
 
 
@@ -25,7 +26,7 @@ def site_entry(rows: int, result: Result, counts: Evaluation) -> dict[str, Any]:
 def pooled_figures(tallies: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The figures of all sites' rows together, and the accuracy of the worst tenth of sites."""
     scored = [tally for tally in tallies if tally.get("rows", 0) > 0]
-    figures = metrics.figures(metrics.add(scored))
+    figures = metrics.figures(add(scored))
     if "accuracy" in figures:
         accuracies = sorted(tally.get("correct", 0.0) / tally["rows"] for tally in scored)
         worst = accuracies[: math.ceil(len(accuracies) / 10)]

@@ -13,7 +13,9 @@ from bayesfed.wire.records import MalformedError
 
 _BIN = re.compile(r"-?[0-9]{1,6}")
 _SCORE_BINS = 6000
+"""The farthest bin of `evaluation.conformal`."""
 _SLACK = 1e-6
+"""A row's allowance for rounding."""
 _ROWS: tuple[str, ...] = (
     "correct",
     "covered",
@@ -24,25 +26,29 @@ _ROWS: tuple[str, ...] = (
 )
 _ROWS += ("bin-rows", "bin-correct", "doubt-rows", "level-rows", "information", "entropy")
 """Sums and histograms that count each row once at most."""
+_HEADLINES = {"correct", "squared-error"}
 _AMOUNTS = ("nll-squared", "squared-error", "width", "set-size", "doubt-error", "brier")
 _MOST_PER_ROW = {"brier": 2, "bin-confidence": 1} | dict.fromkeys(_ROWS, 1)
 
 
-def validate(told: Document, rows: int, settings: Settings, regression: bool) -> None:
-    """Raise `MalformedError` unless a site that trains on `rows` could have `told` this."""
+def validate(told: Document, rows: int, settings: Settings, tallied: str) -> None:
+    """Raise `MalformedError` unless a site that trains on `rows` could have `told` this.
+
+    `tallied` is the count that the likelihood puts in every tally.
+    """
     # Loose, since groups of rows stay together and a site may have a test file of its own.
     held_back = 20 * (rows + 10) / (1 - (settings.data_validation_fraction or 0))
     tested = (1000 * rows + 10**6) / (1 - settings.data_test_fraction)
     if isinstance(told, Outcome):
-        _check_tally("validation", told.validation, held_back, regression)
+        _check_tally("validation", told.validation, held_back, tallied)
     elif isinstance(told, Result):
         _check_scores(told.calibration, held_back)
         if told.calibration_rows > held_back:
             raise MalformedError("it claims more calibration rows than it can have")
     elif isinstance(told, Evaluation):
         for role in ("shared", "personal", "alone", "common"):
-            _check_tally(role, getattr(told, role), tested, regression)
-        _check_tally("unfamiliar", told.unfamiliar, math.inf, None)
+            _check_tally(role, getattr(told, role), tested, tallied)
+        _check_tally("unfamiliar", told.unfamiliar, math.inf, "")
 
 
 def _check_scores(histogram: Mapping[str, float], most_rows: float) -> None:
@@ -53,18 +59,14 @@ def _check_scores(histogram: Mapping[str, float], most_rows: float) -> None:
         raise MalformedError("its calibration counts more rows than it can have")
 
 
-def _check_tally(
-    title: str, tally: Mapping[str, float], most_rows: float, numbers: bool | None
-) -> None:
-    """`numbers` says whether the targets are a regression's; None, that the rows have none."""
+def _check_tally(title: str, tally: Mapping[str, float], most_rows: float, tallied: str) -> None:
     if not tally:
         return
     rows, sums = tally.get("rows", 0.0), dict[str, float]()
     if not (_whole(rows) and rows <= most_rows):
         raise MalformedError(f"its {title} counts are of {rows:g} rows, which it cannot have")
-    needed, foreign = ("squared-error", "correct") if numbers else ("correct", "squared-error")
-    complete = foreign not in tally and tally.keys() >= {"nll", "nll-squared", needed}
-    if rows and numbers is not None and not complete:
+    complete = tally.keys() >= {"nll", "nll-squared"} and tally.keys() & _HEADLINES == {tallied}
+    if rows and tallied and not complete:
         raise MalformedError(f"its {title} counts are not those of this task")
     for key, value in tally.items():
         name, dot, number = key.partition(".")

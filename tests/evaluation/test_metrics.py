@@ -9,6 +9,7 @@ from scipy import integrate, special, stats
 from sklearn import metrics as reference
 from torch import nn
 
+from bayesfed.tallies import add, bins_of
 from bayesfed.data.schema import Schema
 from bayesfed.evaluation import conformal, metrics, ood
 from bayesfed.evaluation.sampler import Categorical, Draws, Normal, Readout, Sampler
@@ -46,7 +47,7 @@ def test_figures_summed_over_unequal_sites_are_those_of_all_rows(classes):
     outputs, targets = classified(3000, classes)
     sites = zip(outputs.split([7, 2000, 993], 1), targets.split([7, 2000, 993]), strict=True)
     found = metrics.figures(
-        metrics.add(metrics.count_in_detail(mixed(o), t, 1.0, None, 0.9) for o, t in sites)
+        add(metrics.count_in_detail(mixed(o), t, 1.0, None, 0.9) for o, t in sites)
     )
     p, y = outputs.double().softmax(-1).mean(0).numpy(), targets.numpy()
     confidence, right = p.max(1), p.argmax(1) == y
@@ -87,7 +88,7 @@ def test_both_scores_and_their_aurocs(scale):
     np.testing.assert_allclose(mixed(familiar).entropy, entropy[:2000], atol=1e-12)
     np.testing.assert_allclose(mixed(familiar).epistemic, information[:2000], atol=1e-12)
     counts = [metrics.count_uncertainty(mixed(outputs)) for outputs in (strange, familiar)]
-    bins = metrics.bins_of(counts[1], "entropy")
+    bins = bins_of(counts[1], "entropy")
     middles = [metrics.uncertainty_at(number, 4) for number in bins]
     assert np.average(middles, weights=[*bins.values()]) == pytest.approx(
         entropy[:2000].mean(), 1e-3
@@ -137,7 +138,7 @@ def test_coverage_is_the_rank_over_rows_plus_one_even_for_a_wrong_model(task, ro
     (predictive, truth), covered = part(slice(tested)), []
     for start in range(tested, len(targets), rows):
         sites = slice(start, start + 4), slice(start + 4, start + rows)
-        limit = conformal.threshold(metrics.add(conformal.histogram(*part(s)) for s in sites), 0.9)
+        limit = conformal.threshold(add(conformal.histogram(*part(s)) for s in sites), 0.9)
         if isinstance(predictive, Categorical):
             inside = conformal.prediction_sets(predictive, limit, 0.9).gather(1, truth[:, None])
         else:

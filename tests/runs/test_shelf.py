@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from bayesfed.errors import UserError
-from bayesfed.storage.files import digest, read_tensors, write_tensors
+from bayesfed.storage.tensors import digest, read_tensors, write_tensors
 from bayesfed.storage.store import TensorStore
 
 TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64"

@@ -15,7 +15,7 @@ from bayesfed.inference.saved import read_metrics
 from bayesfed.names import folder_name
 from bayesfed.server.loop import run_server
 from bayesfed.transport.grpc.client import serve_site
-from bayesfed.transport.grpc.server import GrpcGrid
+from bayesfed.transport.grpc.server import GrpcTransport
 from bayesfed.wire import flower
 from bayesfed.wire.plan import TRAIN
 from bayesfed.wire.records import decode, encode
@@ -86,7 +86,7 @@ class Deployment:
 
     def __exit__(self, *exception):
         """Sites of a run that stopped are still dialling, so a last server says goodbye."""
-        with GrpcGrid(self.address, None) as grid:
+        with GrpcTransport(self.address, None) as grid:
             grid.finish()
             for outcome in self.sites.values():
                 outcome.exception(PATIENCE)

@@ -125,7 +125,7 @@ def test_below_the_quorum_a_run_waits_and_stops_where_it_can_be_resumed(tmp_path
         with pytest.raises(RunError, match=f"round 2 needs 3 sites and has 2 .'{LAST}': lost"):
             deployment.serve({"quorum-wait": 0.2}, resume=True)
         assert "waiting up to 0.2 s" in caplog.text
-        assert Checkpoint(deployment.out).latest().ledger.round == 1
+        assert Checkpoint(deployment.out).latest().state.round == 1
         broken.clear()
         run = deployment.serve(QUICK | {"data.sites": "auto", "quorum-wait": 600}, resume=True)
     assert_same_posterior(run, bayesfed.run(QUICK, tmp_path / "calm"))

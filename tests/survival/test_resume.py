@@ -148,8 +148,8 @@ def test_the_reader_gives_a_true_round_whatever_becomes_of_a_file(runs, data):
     except UserError as error:
         assert "upgrade bayesfed" in str(error)  # The damage made a larger version number.
     else:
-        assert saved.ledger.round == 1 or saved == truth[0]
-        if saved.ledger.round == 2:
+        assert saved.state.round == 1 or saved == truth[0]
+        if saved.state.round == 2:
             torch.testing.assert_close(tensors, truth[1], rtol=0, atol=0)
     finally:
         path.write_bytes(whole)
@@ -163,7 +163,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_round(half, runs, tmp_path):
     assert "File too large" in run.output
     assert "Traceback" not in run.output
     assert not list(half.rglob("*.partial"))
-    assert Checkpoint(half).latest().ledger.round == 2
+    assert Checkpoint(half).latest().state.round == 2
     bayesfed.run(None, half, resume=True)
     assert_same_run(runs / "whole", half)
 
@@ -201,7 +201,7 @@ def test_a_dead_worker_stops_the_run_where_it_can_be_resumed(tmp_path):
         os.kill(int(workers[-1]), signal.SIGKILL)
         assert run.wait() == 1
     assert "a worker process died" in run.output
-    assert Checkpoint(out).latest().ledger.round == len(read_metrics(out))
+    assert Checkpoint(out).latest().state.round == len(read_metrics(out))
 
 
 def test_a_job_that_ends_late_leaves_a_sites_later_rounds_alone(tmp_path):

@@ -241,7 +241,7 @@ def test_a_strategy_in_ones_own_app_doubts_a_billion_rows(caplog):
 
     grid.send_and_receive, strategy = boasting, FedIvon(eval_every=0)
     start(strategy, grid, rounds=1)
-    assert sorted(strategy.ledger.sites) == ["a", "b"]
+    assert sorted(strategy.state.sites) == ["a", "b"]
     assert "site 'c' cannot take part: it claims 1,000,000,000 rows" in caplog.text
 
 

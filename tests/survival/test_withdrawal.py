@@ -7,7 +7,7 @@ import bayesfed
 from bayesfed.errors import UserError
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.server.withdrawal import withdraw
-from bayesfed.storage.files import read_tensors
+from bayesfed.storage.tensors import read_tensors
 from tests.support import QUICK, linear_posterior, pooled_regression, regression_sites
 from tests.survival.processes import Commands
 from tests.survival.rig import Deployment

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from bayesfed.transport.grpc import frames
 from bayesfed.transport.grpc.client import serve_site
-from bayesfed.transport.grpc.server import GrpcGrid
+from bayesfed.transport.grpc.server import GrpcTransport
 from bayesfed.wire import codec, flower
 from bayesfed.wire.v1 import federation_pb2 as pb
 
@@ -102,7 +102,7 @@ class Rig:
         self._grids, self._raw, self._threads = [], [], []
 
     def grid(self, listen="127.0.0.1:0", tls=None, **options):
-        self._grids.append(GrpcGrid(listen, tls, notify=self.notes.append, **options))
+        self._grids.append(GrpcTransport(listen, tls, notify=self.notes.append, **options))
         return self._grids[-1]
 
     def site(self, server, name, handle=echo, tls=None, **options):

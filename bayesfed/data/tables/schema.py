@@ -83,10 +83,9 @@ class TableSchema(Record):
         return self._encode(columns, table.origin, [])
 
     def encode_target(self, table: Table) -> Ints | Floats:
-        """Each row's class index, or its standardised target."""
+        """Each row's class index, or its amount."""
         if self.task == "regression":
-            numbers = table.target.require_numbers(table.origin)
-            return (numbers - self.target_mean) / self.target_scale
+            return table.target.require_numbers(table.origin)
         codes, labels = table.target.labels()
         if self.positive:
             return np.array(list(map(positive_test(self.positive), labels)), dtype=np.int64)[codes]

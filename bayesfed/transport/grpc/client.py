@@ -13,6 +13,7 @@ from flwr.app import Error, Message, RecordDict
 
 from bayesfed.errors import BayesfedError, RunError, UserError
 from bayesfed.names import check_site_name
+from bayesfed.storage.spool import Buffer
 from bayesfed.transport.grpc import frames
 from bayesfed.transport.tls.diagnosis import diagnose
 from bayesfed.transport.tls.files import (
@@ -186,9 +187,7 @@ class _Stream:
         except Exception as error:  # Such as MemoryError: it belongs on the caller's thread.
             self._events.put(error)
 
-    def _take(
-        self, frame: pb.Frame | memoryview, assembler: frames.Assembler[frames.MemorySink]
-    ) -> None:
+    def _take(self, frame: pb.Frame | memoryview, assembler: frames.Assembler[Buffer]) -> None:
         if isinstance(frame, pb.Frame) and frame.HasField("ping"):
             self.send([frames.PING])
         elif isinstance(frame, pb.Frame) and frame.HasField("goodbye"):
@@ -199,7 +198,9 @@ class _Stream:
         elif complete := assembler.feed(frame):
             start, sink = complete
             assert sink is not None
-            self._events.put(self._instruction(start, codec.unpack(sink.body, start.manifest_size)))
+            self._events.put(
+                self._instruction(start, codec.unpack(sink.read(), start.manifest_size))
+            )
 
     def _instruction(self, start: pb.Start, content: RecordDict | Error) -> Message:
         if isinstance(content, Error):
@@ -213,10 +214,10 @@ class _Stream:
         return message
 
     @staticmethod
-    def _allocate(start: pb.Start) -> frames.MemorySink:
+    def _allocate(start: pb.Start) -> Buffer:
         if start.size > MAX_INSTRUCTION_BYTES:
             raise codec.WireError(f"it announced a message of {start.size:,} bytes")
-        return frames.MemorySink(start.size)
+        return Buffer(start.size)
 
     def _explain(self, code: grpc.StatusCode) -> Exception:
         if code == grpc.StatusCode.UNIMPLEMENTED:

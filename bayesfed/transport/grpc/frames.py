@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from bayesfed.wire.codec import Body, WireError
@@ -84,18 +83,6 @@ class Sink(Protocol):
     """Where a body goes as it arrives."""
 
     def write(self, chunk: memoryview, /) -> None: ...
-
-
-class MemorySink:
-    """A body in one buffer, whose pages the system provides only as they are written."""
-
-    def __init__(self, size: int) -> None:
-        self.body = np.empty(size, np.uint8).data
-        self._filled = 0
-
-    def write(self, chunk: memoryview) -> None:
-        self.body[self._filled : self._filled + len(chunk)] = chunk
-        self._filled += len(chunk)
 
 
 S = TypeVar("S", bound=Sink)

@@ -4,19 +4,17 @@ A reply that does not fit the budget goes to disk, rather than making its sender
 back-pressure, one sender that stalled while holding the budget would stop all the others.
 """
 
-import mmap
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from flwr.app import Error, Message, Metadata, RecordDict
 
 from bayesfed.errors import RunError
-from bayesfed.transport.grpc.frames import MemorySink
+from bayesfed.storage.files import WriteError
+from bayesfed.storage.spool import Budget, Buffer, Spool
 from bayesfed.wire import codec, flower
 from bayesfed.wire.v1 import federation_pb2 as pb
 
@@ -24,56 +22,34 @@ DEFAULT_REPLY_LIMIT = 16 * 2**20
 
 
 class Upload:
-    """One reply's body, in memory or in a nameless file that a crash cannot leave behind."""
+    """One reply's body. A full disk is the server's fault, so it raises only when it is read."""
 
-    def __init__(self, start: pb.Start, folder: Path, in_memory: bool) -> None:
-        self.reserved = start.size if in_memory else 0
-        self._size, self._manifest_size = start.size, start.manifest_size
-        self._folder = folder
-        self._memory = MemorySink(start.size) if in_memory else None
-        self._file: IO[bytes] | None = None
-        self._failure: OSError | None = None
-        self._open = True
-        self._lock = threading.Lock()
+    def __init__(self, start: pb.Start, spool: Spool) -> None:
+        self._manifest_size = start.manifest_size
+        self._body: Buffer | WriteError | None
+        try:
+            self._body = spool.buffer(start.size)
+        except WriteError as error:
+            self._body = error
 
     def write(self, chunk: memoryview) -> None:
-        with self._lock:
-            if self._memory is not None:
-                self._memory.write(chunk)
-            elif self._open and self._failure is None:
-                try:
-                    if self._file is None:
-                        self._folder.mkdir(parents=True, exist_ok=True)
-                        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-                    self._file.write(chunk)
-                except OSError as error:
-                    self._failure = error
+        try:
+            if isinstance(body := self._body, Buffer):
+                body.write(chunk)
+        except WriteError as error:
+            self._body = error
 
     def read(self) -> RecordDict | Error:
-        """Decode the body. A full disk is the server's fault, not the site's, so it raises."""
+        if not isinstance(self._body, Buffer):
+            raise RunError(f"cannot keep a reply: {self._body}")
         try:
-            body = self._read_file() if self._memory is None else self._memory.body
-        except OSError as error:
-            raise RunError(f"cannot keep a reply in {self._folder}: {error.strerror}") from error
-        try:
-            return codec.unpack(body, self._manifest_size)
+            return codec.unpack(self._body.read(), self._manifest_size)
         except codec.WireError as error:
             return Error(flower.REPLY_UNAVAILABLE, f"the reply is malformed: {error}")
 
-    def _read_file(self) -> memoryview:
-        if self._failure is not None:
-            raise self._failure
-        assert self._file is not None
-        self._file.flush()
-        return memoryview(mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ))
-
     def close(self) -> None:
         """Let go of the body. Whatever is still to come is thrown away."""
-        with self._lock:
-            self._open, self._memory = False, None
-            if self._file is not None:
-                with suppress(OSError):  # Closing flushes, which fails again on a full disk.
-                    self._file.close()
+        self._body = None
 
 
 @dataclass
@@ -88,8 +64,7 @@ class Mailbox:
 
     def __init__(self, memory_budget: int, spool: Path | None) -> None:
         self.reply_limit = DEFAULT_REPLY_LIMIT
-        self._free = memory_budget
-        self._spool = spool or Path(tempfile.gettempdir())
+        self._spool = Spool(spool or Path(tempfile.gettempdir()), Budget(memory_budget))
         self._waiting: dict[str, _Question] = {}
         self._answered: dict[str, _Question] = {}
         self._roused = False
@@ -109,8 +84,7 @@ class Mailbox:
                 reason = f"the reply has {start.size:,} bytes; the limit is {self.reply_limit:,}"
                 self.fail(start.message_id, Error(flower.REPLY_UNAVAILABLE, reason))
                 return None
-            question.upload = Upload(start, self._spool, in_memory=start.size <= self._free)
-            self._free -= question.upload.reserved
+            question.upload = Upload(start, self._spool)
             return question.upload
 
     def complete(self, message_id: str) -> None:
@@ -167,7 +141,6 @@ class Mailbox:
         with self._changed:
             if question.upload is not None:
                 question.upload.close()
-                self._free += question.upload.reserved
                 question.upload = None
 
     def rouse(self) -> None:

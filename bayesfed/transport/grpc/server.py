@@ -1,7 +1,7 @@
-"""A Flower grid over gRPC. Sites dial in and stay on a stream for the whole run.
+"""The server's end of the stream. Sites dial in and stay on a stream for the whole run.
 
 Each stream has two threads: gRPC's worker sends what its `Session` yields, and one of ours reads.
-Neither waits for the caller of the grid or for another site.
+Neither waits for the caller or for another site.
 """
 
 import itertools
@@ -29,11 +29,12 @@ from bayesfed.wire.v1 import federation_pb2 as pb
 MAX_CONNECTIONS = 1024
 # How long a connection has to prove itself alive when another process claims its name.
 PROBE_SECONDS = 3.0
+# Longer than a site's longest pause between two attempts to dial.
 _GOODBYE_SECONDS = 5.0
 _RECHECK_SECONDS = 1.0
 
 
-class GrpcGrid(Transport):
+class GrpcTransport(Transport):
     """The server's end of the `grpc` engine. It listens from the moment it is made.
 
     Each connection is a new node. Replies that have not been pulled take at most
@@ -91,22 +92,19 @@ class GrpcGrid(Transport):
         """The name in the site's certificate or, in plain text, the one that it gave."""
         return self._names.get(node_id)
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+    def submit(self, message: Message) -> str:
         """Start sending. Arrays are read as they go out, so do not change them until answered."""
-        ids = []
-        for message in messages:
-            body = codec.pack(message)
-            ids.append(flower.stamp(message))
-            with self._lock:
-                self._mailbox.expect(message.metadata)
-                if session := self._sessions.get(message.metadata.dst_node_id):
-                    session.send(message.metadata, body)
-                else:
-                    gone = Error(flower.NODE_UNAVAILABLE, "the site is not connected")
-                    self._mailbox.fail(ids[-1], gone)
-        return ids
+        body, message_id = codec.pack(message), flower.stamp(message)
+        with self._lock:
+            self._mailbox.expect(message.metadata)
+            if session := self._sessions.get(message.metadata.dst_node_id):
+                session.send(message.metadata, body)
+            else:
+                gone = Error(flower.NODE_UNAVAILABLE, "the site is not connected")
+                self._mailbox.fail(message_id, gone)
+        return message_id
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+    def poll(self, message_ids: Iterable[str]) -> Iterator[Message]:
         """The replies that are ready now. Memory stays flat if they are used one at a time."""
         return self._mailbox.take(message_ids)
 
@@ -140,6 +138,9 @@ class GrpcGrid(Transport):
         deadline = time.monotonic() + _GOODBYE_SECONDS
         for session in sessions:
             session.ended.wait(max(0.0, deadline - time.monotonic()))
+
+    def linger(self) -> None:
+        time.sleep(_GOODBYE_SECONDS)
 
     def close(self) -> None:
         """Stop listening. Without `finish` first, sites take it for a crash and keep dialling."""

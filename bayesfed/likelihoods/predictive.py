@@ -1,0 +1,69 @@
+"""What a posterior predictive offers: each row's score, its counts, and its prediction."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bayesfed.tallies import Tally, add, binned
+
+UNCERTAINTY_SCORES = {"mutual_information": "information", "entropy": "entropy"}
+"""The name of each score's histogram."""
+UNCERTAINTY_BINS_PER_NAT = 16
+"""A bin is 6% wide, so few pairs of rows tie in an AUROC."""
+LEAST_UNCERTAINTY = 1e-12
+"""Smaller scores are rounding."""
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """`outputs` [draws, rows, outputs] with weights `shares` that sum to 1."""
+
+    outputs: Tensor
+    shares: Tensor
+
+
+class Predictive(ABC):
+    """`limit` is the conformal threshold. Without one, a region comes from the model's own odds."""
+
+    @abstractmethod
+    def nll(self, targets: Tensor) -> Tensor:
+        """Of the encoded targets."""
+
+    @abstractmethod
+    def scores(self, targets: Tensor) -> Tensor:
+        """The conformal score: how strange each target is, from 0 up."""
+
+    @abstractmethod
+    def by_row(self, targets: Tensor) -> dict[str, Tensor]:
+        """The figures on which two models are compared row by row."""
+
+    @abstractmethod
+    def count(self, targets: Tensor) -> Tally:
+        """What the main figures need."""
+
+    @abstractmethod
+    def prediction(self, limit: float | None, coverage: float) -> dict[str, NDArray[Any]]:
+        """The fields of a `Prediction`."""
+
+    @abstractmethod
+    def _details(
+        self, targets: Tensor, limit: float | None, coverage: float
+    ) -> tuple[Tally, Tensor, Tensor]:
+        """Further counts; each row's bin from the surest to the least sure; and its error."""
+
+    @abstractmethod
+    def _uncertainties(self) -> list[Tensor]:
+        """Each of `UNCERTAINTY_SCORES`, on a scale on which its values do not crowd."""
+
+    def count_in_detail(self, targets: Tensor, limit: float | None, coverage: float) -> Tally:
+        """Also what coverage, AUROC and the deferral curve need."""
+        details, doubt, error = self._details(targets, limit, coverage)
+        deferral = binned("doubt-rows", doubt) | binned("doubt-error", doubt, error)
+        return self.count(targets) | self.count_uncertainty() | details | deferral
+
+    def count_uncertainty(self) -> Tally:
+        named = zip(UNCERTAINTY_SCORES.values(), self._uncertainties(), strict=True)
+        return add(binned(name, (at * UNCERTAINTY_BINS_PER_NAT).floor()) for name, at in named)

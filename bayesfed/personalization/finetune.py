@@ -1,0 +1,62 @@
+"""`finetune`: go on training on the site's rows, with nothing to hold the weights back."""
+
+from dataclasses import replace
+
+from bayesfed import settings as keys
+from bayesfed.personalization import fitting
+from bayesfed.personalization.base import Personalizer
+from bayesfed.personalization.context import Candidate, PersonalizationContext
+from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.posterior.weights import Weights
+from bayesfed.settings import key
+
+_SHARE, _STEPS, _MOST_EPOCHS, _MOST_STEPS = 0.08, 50, 20, 300
+"""It takes this share of the training's passes: enough steps to get somewhere, but not so many
+passes that a small site overfits, or so many steps that a large one holds up the closing."""
+_RATE, _BOLD_RATE, _BOLD_BATCHES = 0.2, 0.5, 100
+"""IVON's fine-tuning rate for a network, as a share of the training's. The bold one is for the
+tuned recipe at a site of few batches, which would otherwise not get far."""
+_ADAM_RATE = 0.01
+"""For the mean of a full covariance, whose training has no learning rate."""
+
+
+class Finetune(Personalizer):
+    name = "finetune"
+
+    class Options(keys.Options):
+        epochs: int | None = key(
+            "finetune.epochs", None, "Passes over a site's rows when a personaliser trains.",
+            closing=True, ge=1, le=10**5)  # fmt: skip
+
+    def fit(self, context: PersonalizationContext) -> Candidate:
+        _, local = context.ends()
+        return (
+            local
+            if local.name == self.name
+            else context.rescaled(finetune(context, context.shared))
+        )
+
+
+def finetune(context: PersonalizationContext, start: Candidate) -> Candidate:
+    settings = fitting.solver_settings(context)
+    config = fitting.train_config(context, settings, "finetune", epochs(context), start.readout)
+    config = config.replace(ess=context.total_rows / settings.temperature)
+    if context.exact:
+        fitted = fitting.descend(context, start, config.replace(lr=_ADAM_RATE), None)
+        moved = Gaussian(fitted.weights.gaussian.mean.double(), start.weights.gaussian.variance)
+        fitted = replace(fitted, weights=Weights(moved, start.weights.buffers))
+    else:
+        few = len(context.train) <= _BOLD_BATCHES * config.batch_size
+        share = _BOLD_RATE if few and settings.recipe == "tuned" else _RATE
+        share = 1 if context.network.linear or context.point else share
+        factor = None if context.point else fitting.prior_factor(context)
+        fitted = fitting.descend(context, start, config.replace(lr=share * config.lr), factor)
+    return replace(fitted, name=start.then("finetune"))
+
+
+def epochs(context: PersonalizationContext) -> int:
+    settings = context.settings
+    whole = settings.rounds * settings.local_epochs
+    enough = max(1, _MOST_STEPS * settings.batch_size // len(context.train))
+    derived = min(fitting.epochs(context, _SHARE, _STEPS), _MOST_EPOCHS, whole, enough)
+    return Finetune.Options.read(settings.further).epochs or derived

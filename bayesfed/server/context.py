@@ -1,0 +1,81 @@
+"""Taking up a run's folder, and all that can be checked before any site is involved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bayesfed.aggregation.admission import Admission, read_roster
+from bayesfed.data.partitions import DEFAULT_SITES, read_split
+from bayesfed.data.sources import Source, open_source
+from bayesfed.errors import UserError
+from bayesfed.evaluation import ood
+from bayesfed.models.devices import choose_device
+from bayesfed.report import tensorboard
+from bayesfed.server.checkpoint import Manifest
+from bayesfed.server.folder import RunFolder
+from bayesfed.settings import Given, Settings, parse
+from bayesfed.settings.code import names_a_file
+from bayesfed.settings.parts import METHODS
+from bayesfed.storage.files import exclusive
+
+
+@dataclass
+class RunContext:
+    """What an engine is told. Only a simulation has a `source`, and `sites` known beforehand."""
+
+    given: Given
+    settings: Settings
+    folder: RunFolder
+    saved: Manifest | None
+    admission: Admission
+    source: Source | None = None
+    sites: list[str] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.saved is not None and self.saved.closed
+
+
+@contextmanager
+def prepared(given: Given, out: Path, resume: bool, simulation: bool) -> Iterator[RunContext]:
+    """Lock the folder. In a `simulation` this process can read every site's data."""
+    folder = RunFolder(out)
+    folder.check(given, resume)
+    with exclusive(out, "server"):
+        keys, saved = folder.take_up(given, resume)
+        if not (simulation or saved):  # Sites that share out a data set must know their number.
+            keys["data.sites"] = expected_sites(parse(keys))
+        settings = parse(keys)
+        context = RunContext(keys, settings, folder, saved, Admission(settings, simulation))
+        if saved:
+            context.admission.follow(saved.state, saved.withdrawn, saved.data.input_shape)
+        if not (context.finished and simulation):
+            _check(context, simulation)
+        yield context
+
+
+def _check(context: RunContext, simulation: bool) -> None:
+    settings, method = context.settings, METHODS.named_by(context.settings)
+    choose_device(settings.device)
+    tensorboard.check(settings)
+    ood.check(settings, context.saved.data if context.saved else None)
+    if simulation:
+        context.source = open_source(settings)
+        context.sites = [s for s in context.source.site_names() if not context.admission.barred(s)]
+        if not context.sites:
+            raise UserError("the roster names none of the data's sites")
+    elif method.pools_rows:
+        raise UserError(
+            f"method={method.name} needs every site's rows, so only `bayesfed run` has it"
+        )
+
+
+def expected_sites(settings: Settings) -> int:
+    """How many sites a server that has no data of its own waits for."""
+    if names_a_file("data.split", settings.data_split):
+        return len(read_split(settings, None))
+    listed = len(read_roster(settings.roster))
+    return settings.data_sites or listed or settings.min_sites or DEFAULT_SITES

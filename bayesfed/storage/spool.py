@@ -1,0 +1,96 @@
+"""Bytes that do not outlast a round: in memory up to a budget, and spilled to disk beyond it."""
+
+from __future__ import annotations
+
+import mmap
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from bayesfed.storage.files import writing
+
+
+class Budget:
+    """Bytes of memory that several holders share."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self._used = size, 0
+        self._lock = threading.RLock()  # A finaliser may give back in the middle of a `take`.
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            fits = self._used + size <= self.size
+            self._used += size if fits else 0
+            return fits
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._used -= size
+
+
+class Buffer:
+    """Room for `size` bytes, written in order. The system provides pages as they are written."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes, self._filled = np.empty(size, np.uint8).data, 0
+
+    def write(self, chunk: memoryview) -> None:
+        self._bytes[self._filled : self._filled + len(chunk)] = chunk
+        self._filled += len(chunk)
+
+    def read(self) -> memoryview:
+        return self._bytes
+
+
+class _SpillFile:
+    """It has no name, so a crash cannot leave it behind. One serves many buffers, since a process
+    may have only so many files open."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.end, self.lock = folder, 0, threading.Lock()
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+
+class _Spilled(Buffer):
+    def __init__(self, size: int, spill: _SpillFile) -> None:
+        self._size, self._spill, self._start, self._filled = size, spill, spill.end, 0
+        spill.end += size + -size % mmap.ALLOCATIONGRANULARITY
+
+    def write(self, chunk: memoryview) -> None:
+        with self._spill.lock, writing(self._spill.folder):
+            self._spill.file.seek(self._start + self._filled)
+            self._filled += len(chunk)
+            while len(chunk):
+                chunk = chunk[self._spill.file.write(chunk) :]
+
+    def read(self) -> memoryview:
+        """Mapped, so that it takes memory only for as long as the view lives."""
+        file = self._spill.file.fileno()
+        return memoryview(mmap.mmap(file, self._size, access=mmap.ACCESS_COPY, offset=self._start))
+
+
+class Spool:
+    """Hands out buffers. A buffer's memory or disk is freed when nothing refers to it any more."""
+
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self._folder, self.budget = folder, budget
+        self._spill: Callable[[], _SpillFile | None] = lambda: None
+
+    def buffer(self, size: int) -> Buffer:
+        if not self.budget.take(size):
+            return self.spilled(size)
+        buffer = Buffer(size)
+        weakref.finalize(buffer, self.budget.give_back, size)
+        return buffer
+
+    def spilled(self, size: int) -> Buffer:
+        spill = self._spill() or _SpillFile(self._folder)
+        self._spill = weakref.ref(spill)
+        return _Spilled(size, spill)

@@ -1,0 +1,144 @@
+"""A round at a site: what a method's `train` is given, and how its result becomes a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from flwr.app import ArrayRecord, RecordDict
+from torch import Tensor
+
+from bayesfed.data.rows import Inputs, Rows
+from bayesfed.evaluation.sampler import Sampler
+from bayesfed.evaluation.scoring import CURVE_SAMPLES, next_dispersion, score
+from bayesfed.likelihoods import Readout
+from bayesfed.posterior.gaussian import Gaussian, Natural
+from bayesfed.posterior.prior import Prior
+from bayesfed.posterior.weights import Layout, Weights
+from bayesfed.strategies.site_state import DualCopy
+from bayesfed.training.trainer import Fit, Trainer, first_posterior, retrying
+from bayesfed.wire.checks import document
+from bayesfed.wire.jobs import Outcome
+from bayesfed.wire.records import decode, encode
+
+
+class Exchange:
+    """One message and its reply, whatever loop does the training.
+
+    Attributes:
+        job: the round's settings, such as `lr`, `epochs` and `round`.
+        received: the tensors of the method's `broadcast`.
+        sent: where `train` puts each tensor that the method `sends`.
+    """
+
+    dual_copy: DualCopy | None = None
+    dual: Natural | None = None
+
+    def __init__(self, content: RecordDict, job: Any, layout: Layout, prior: Prior) -> None:
+        self.content, self.job, self.layout, self.prior = content, job, layout, prior
+        self.received = decode(content.array_records["extra"]) if "extra" in content else {}
+        self.sent: dict[str, Tensor] = {}
+
+    @cached_property
+    def start(self) -> Weights:
+        """The global posterior. Before the first round it is a point: the seeded weights."""
+        return Weights.from_named(decode(self.content.array_records["arrays"]), self.layout)
+
+    def fit_posterior(self, factor: Natural) -> Fit:
+        """From `start`, minimise ess·E_q[mean loss] + KL(q ‖ factor)."""
+        start = self.start
+        return self._solve(
+            first_posterior(start, self.job) if start.gaussian.is_point else start, factor
+        )
+
+    def _solve(self, start: Weights, factor: Natural) -> Fit:
+        raise NotImplementedError
+
+    def _figures(self) -> dict[str, Any]:
+        """The fields of an `Outcome` that judge `start`."""
+        return {}
+
+    def record(self, weights: Weights) -> ArrayRecord:
+        named = weights.named(self.layout, not weights.gaussian.is_point)
+        return encode(named, self.job.half, copy=False)
+
+    def reply(self, fit: Fit, arrays: ArrayRecord | None, **told: Any) -> RecordDict:
+        told |= {name: getattr(fit, name) for name in ("loss", "clipped", "floored", "retries")}
+        outcome = Outcome(round=self.job.round, **told, **self._figures())
+        reply = RecordDict({"outcome": document(outcome)})
+        if arrays is not None:
+            reply["arrays"] = arrays
+        if self.sent:
+            reply["extra"] = encode(self.sent, copy=False)
+        return reply
+
+
+class SiteRound(Exchange):
+    """A round on bayesfed's own network and rows. Weights are flat vectors on the CPU.
+
+    Attributes:
+        rows: those that the site trains on.
+        state: for a method that `keeps_state`, the tensors that `train` left in it in the site's
+            last round that counted. What it holds afterwards is kept in turn.
+    """
+
+    state: dict[str, Tensor]
+    kept_dispersion: float
+    own_dispersion: float | None = None
+    """That of a personal model in `state`: as it was kept, and to keep in place of the job's."""
+
+    def __init__(
+        self, content: RecordDict, job: Any, prior: Prior, trainer: Trainer, rows: Rows, held: Rows
+    ) -> None:
+        super().__init__(content, job, trainer.network.layout, prior)
+        self.trainer, self.rows, self._held = trainer, rows, held
+        self.start_is_trained = job.round > 1
+
+    def _solve(self, start: Weights, factor: Natural) -> Fit:
+        return self.trainer.variational(self.rows, self.job, start, factor)
+
+    def fit_point(self, centre: Tensor | None = None, strength: float = 0.0) -> Fit:
+        """From `start`, descend with AdamW on the mean loss + strength/2·‖w − centre‖²."""
+        return self.trainer.point(self.rows, self.job, self.start, centre, strength)
+
+    def descend(self, step: Callable[[Tensor, Tensor, float], Tensor], lr: float) -> Fit:
+        """From `start`, replace w by `step(w, gradient of the mean loss, lr)` for each batch.
+
+        If that diverges it is all done again with a smaller `lr`.
+        """
+        network = self.trainer.network
+
+        def attempt(job: Any) -> Fit:
+            weights = network.move(self.start.gaussian.mean).clone()
+
+            def on_batch(inputs: Inputs, targets: Tensor) -> Tensor:
+                nonlocal weights
+                loss = self.trainer.loss(inputs, targets, job)
+                weights = step(weights, network.gradient(loss), job.lr)
+                network.load(weights)
+                return loss
+
+            network.load(weights, self.start.buffers)
+            loss = self.trainer.epochs(self.rows, job, on_batch)
+            return Fit(Weights(Gaussian.point(weights.cpu()), network.buffers()), loss)
+
+        return retrying(self.job.replace(lr=lr), attempt)
+
+    def next_dispersion(self, weights: Weights) -> float | None:
+        """By one step of EM on the site's rows, if the likelihood learns one."""
+        if not self.trainer.network.likelihood.learns_dispersion:
+            return None
+        return next_dispersion(self._sampler(weights), self.rows, self.job.dispersion)
+
+    def _sampler(self, weights: Weights) -> Sampler:
+        return Sampler(self.trainer.network, weights, CURVE_SAMPLES, self.job.seed)
+
+    def _figures(self) -> dict[str, Any]:
+        if not self.start_is_trained:
+            return {}
+        figures: dict[str, Any] = {"dispersion": self.next_dispersion(self.start)}
+        if self.job.evaluate:
+            readout = Readout(dispersion=self.job.dispersion)
+            figures["validation"] = score(self._sampler(self.start), readout, self._held)
+        return figures
