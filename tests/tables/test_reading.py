@@ -96,6 +96,40 @@ def test_ordinary_ways_of_saving(tmp_path, name):
     check(save(tmp_path, SAVED[name]), save(tmp_path, CLEAN, "clean.csv"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "label", ["Größe", "œuf à", "¿año?", "Ærø å", "µg/m³ ±½°", "coding=cp1252 é"]
+)
+def test_short_files_in_the_usual_encodings(tmp_path, encoding, label):
+    content = f'"{label}";outcome\n{label};no\n'
+    table = read_table(save(tmp_path, content.encode(encoding)), OPTIONS)
+    assert [(c.name, c.words) for c in table.columns.values()] == [(label, (label,))]
+    assert any("Windows-1252" in note for note in table.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_only_accent_may_come_late_and_straddle_two_blocks(tmp_path, encoding):
+    start = "ward,outcome\n" + ("a" * 400 + ",no\n") * 5000
+    content = start.ljust(2**21 - 1, "\n") + "é,yes\n"
+    table = read_table(save(tmp_path, content.encode(encoding)), OPTIONS)
+    assert table.columns["ward"].words[-1] == "é"
+
+
+def test_the_encoding_key_yields_only_to_a_byte_order_mark(tmp_path):
+    def words(content, encoding):
+        path = save(tmp_path, content)
+        return read_table(path, replace(OPTIONS, encoding=encoding)).columns["ward"].words
+
+    content = "ward,outcome\nŤažké,no\n"
+    for saved in ("cp1250", "utf-8-sig", "utf-16"):
+        assert words(content.encode(saved), "cp1250") == ("Ťažké",)
+    assert words(content.encode("utf-16-le"), "utf-16-le") == ("Ťažké",)
+    assert words("ward,outcome\né,no\n", "cp1252") == ("Ã©",)
+    for wrong in ("auto", "utf-8"):
+        with pytest.raises(UserError, match=r"Set data\.encoding"):
+            words(content.encode("cp1250"), wrong)
+
+
 def test_parquet_and_workbook(tmp_path):
     clean = save(tmp_path, CLEAN)
     frame = pd.read_csv(clean)

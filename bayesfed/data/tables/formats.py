@@ -1,14 +1,15 @@
 """A file's format, and delimited text as numbered rows."""
 
-import codecs
 import csv
 import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any, Literal
+
+import charset_normalizer
 
 from bayesfed.data.tables.options import DELIMITERS, TableOptions
 from bayesfed.errors import UserError
@@ -16,13 +17,8 @@ from bayesfed.errors import UserError
 Row = tuple[int, list[str]]
 HEADER_SEARCH = 50
 _BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# UTF-16 and UTF-32 need their byte-order marks. A second 8-bit code page would be a guess.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def file_format(path: Path) -> Literal["text", "xlsx", "parquet"]:
@@ -55,9 +51,13 @@ def reading(path: Path, *damage: type[Exception]) -> Iterator[None]:
         raise UserError(f"{path} cannot be read: {cause}") from None
 
 
-def count_lines(path: Path) -> int:
+def _blocks(path: Path) -> Iterator[bytes]:
     with reading(path), path.open("rb") as file:
-        return sum(block.count(b"\n") for block in iter(lambda: file.read(_BLOCK), b""))
+        yield from iter(lambda: file.read(_BLOCK), b"")
+
+
+def count_lines(path: Path) -> int:
+    return sum(block.count(b"\n") for block in _blocks(path))
 
 
 def text_rows(
@@ -93,21 +93,22 @@ def text_rows(
 
 
 def _encoding(path: Path, options: TableOptions, notes: list[str]) -> str:
-    with reading(path), path.open("rb") as file:
-        start = file.read(4)
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-    if options.encoding not in ("", "auto"):
+    """The encoding of a byte-order mark, or else `data.encoding`, or else the first that fits."""
+    match = charset_normalizer.from_bytes(
+        b"".join(filterfalse(bytes.isascii, _blocks(path))),  # ASCII would only take up memory.
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,  # A cell that says "charset=..." declares nothing.
+        # Score no text: the scores are made for prose, and reject tables with units and symbols.
+        steps=1,
+        chunk_size=0,
+    ).best()
+    if options.encoding not in ("", "auto") and not (match and match.bom):
         return options.encoding
-    try:
-        with reading(path), path.open(encoding="utf-8") as text:
-            while text.read(_BLOCK):
-                pass
-    except UnicodeDecodeError:
+    if match is None:
+        raise UserError(f"{path} is neither Unicode nor Windows-1252 text. Set data.encoding.")
+    if match.encoding == "cp1252":
         notes.append(f"{path} is not UTF-8 and is read as Windows-1252; see data.encoding.")
-        return "cp1252"
-    return "utf-8"
+    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
 def _lines(path: Path, encoding: str) -> Generator[str, None, None]:
