@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gzip
 import hashlib
-import importlib.util
 import logging
 import math
 import os
@@ -36,15 +35,9 @@ FASHION_SHA256 = {
 
 def digits() -> Labelled:
     """scikit-learn's 1,797 handwritten digits, 8 pixels a side, with values from 0 to 16."""
-    spec = importlib.util.find_spec("sklearn")
-    file = Path(str(spec and spec.origin)).parent / "datasets" / "data" / "digits.csv.gz"
-    if file.exists():  # importing scikit-learn would cost every site process two seconds
-        table = np.loadtxt(file, delimiter=",")
-        pixels, labels = table[:, :-1], table[:, -1]
-    else:
-        from sklearn.datasets import load_digits
+    from sklearn.datasets import load_digits  # Slow to import, and only this source needs it.
 
-        pixels, labels = load_digits(return_X_y=True)
+    pixels, labels = load_digits(return_X_y=True)
     return pixels.reshape(-1, 1, 8, 8).astype(np.float32), labels.astype(np.int64)
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bayesfed.data.tables.column import AMBIGUOUS
 from bayesfed.data.tables.formats import HEADER_SEARCH, Row, reading
@@ -24,16 +24,19 @@ def workbook_rows(
     path: Path, options: TableOptions, expected: Collection[str], notes: list[str]
 ) -> Generator[Row, None, None]:
     """The rows of the sheet that `data.sheet` names, or else of the one with the table."""
-    import openpyxl  # Slow to import, and most runs never meet a workbook.
+    from openpyxl.reader.excel import ExcelReader  # Slow to import, and most runs need none.
 
     mark = DECIMALS.get(options.decimal, ".")
     # A damaged workbook can fail in the archive, the XML or a cell, each with its own exceptions.
     with reading(path, Exception), path.open("rb") as file:
         with warnings.catch_warnings(action="ignore"):  # About styles, which are not read.
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        with closing(book):
+            reader = ExcelReader(file, read_only=True, data_only=True)
+            reader.read()
+            parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+        with closing(reader.wb) as book:
             sheet = _sheet(path, book.worksheets, options.sheet, expected, notes)
-            merges = _survey(path, sheet, notes)
+            with reader.archive.open(parts[sheet.title]) as xml:
+                merges = _survey(path, xml, notes)
             above: dict[int, tuple[int, str]] = {}
             for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
                 cells = [_cell(value, mark) for value in values]
@@ -47,7 +50,7 @@ def workbook_rows(
                 yield line, cells
 
 
-def _survey(path: Path, sheet: Any, notes: list[str]) -> dict[int, list[tuple[int, int]]]:
+def _survey(path: Path, xml: IO[bytes], notes: list[str]) -> dict[int, list[tuple[int, int]]]:
     """The (column, last row) of cells merged downward, by first row. Notes unfinished formulas.
 
     openpyxl's streaming reader shows both as empty cells, so they are sought in the sheet's XML.
@@ -56,11 +59,10 @@ def _survey(path: Path, sheet: Any, notes: list[str]) -> dict[int, list[tuple[in
 
     found: set[tuple[bytes, bytes, bytes]] = set()
     formula, text = None, b""
-    with sheet._get_source() as source:
-        while block := source.read(2**20):
-            text = text[-(2**14) :] + block
-            found.update(_MERGED_DOWN.findall(text))
-            formula = formula or _UNCALCULATED.search(text)
+    while block := xml.read(2**20):
+        text = text[-(2**14) :] + block  # The overlap holds a cell that two blocks share.
+        found.update(_MERGED_DOWN.findall(text))
+        formula = formula or _UNCALCULATED.search(text)
     if formula:
         notes.append(
             f"{path}: formulas with no saved result, as in cell {formula[1].decode()}, are read "
