@@ -57,12 +57,14 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.unlink(missing_ok=True)  # One that a crash left would keep its own mode.
+            partial.touch(mode, exist_ok=False)
             yield partial
             if durable:
                 sync(partial)

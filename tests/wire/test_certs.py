@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from bayesfed.cli.certs import app
 from bayesfed.errors import UserError
+from bayesfed.transport.tls import authority
 from bayesfed.transport.tls.files import TlsFiles
 from tests.wire.rig import answer, ask, node_of
 
@@ -142,3 +143,9 @@ def test_mistakes_are_named_and_change_nothing(tmp_path):
         with pytest.raises(UserError, match=message):
             certs(*arguments)
     assert contents(tmp_path) == before
+
+
+def test_a_request_that_cannot_be_written_is_the_users_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"cannot write .*site\.key"):
+        authority.request("a", tmp_path / "file")

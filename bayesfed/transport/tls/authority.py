@@ -7,8 +7,6 @@
 Every step can be run again: a key is never replaced, and a certificate only when it is due.
 """
 
-import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -23,6 +21,7 @@ from filelock import FileLock
 
 from bayesfed.errors import UserError
 from bayesfed.names import folder_name
+from bayesfed.storage.files import WriteError, replacing
 from bayesfed.transport.tls import issuing
 from bayesfed.transport.tls.files import (
     REVOKED_FILE,
@@ -248,27 +247,19 @@ def _read_own_key(path: Path) -> issuing.Key:
 
 
 def _write(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """Replace `path` in one step, through a file that only its owner can read meanwhile."""
     if path.exists() and path.read_bytes() == data:
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    draft = Path(name)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        draft.chmod(mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, mode) as partial:
+        partial.write_bytes(data)
+        partial.chmod(mode)  # Whatever the umask, a service's own user can read a certificate.
 
 
 @contextmanager
 def _file_errors() -> Iterator[None]:
     try:
         yield
+    except WriteError as error:
+        raise UserError(str(error)) from error
     except OSError as error:
         where = error.filename or "the certificates"
         raise UserError(f"cannot write {where}: {error.strerror}") from error
