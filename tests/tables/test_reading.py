@@ -18,7 +18,6 @@ from bayesfed.data.tables import (
     read_numbers,
     read_sites,
     read_table,
-    site_names,
 )
 from bayesfed.errors import UserError
 
@@ -206,7 +205,7 @@ def test_headerless_files_with_marks_and_codes(tmp_path):
     for junk in ("README.txt", ".hidden.csv", "~$open.xlsx", "notes.md"):
         save(tmp_path, "not a table", junk)
     sites = read_sites(tmp_path, options)
-    assert list(sites) == site_names(tmp_path, options) == ["processed.a", "processed.b"]
+    assert list(sites) == ["processed.a", "processed.b"]
     assert "1 of 3 rows have no 'outcome'" in sites["processed.b"].notes[0]
     schema = agree({k: describe(t, options, range(2)) for k, t in sites.items()}, options)
     assert [feature.name for feature in schema.features] == ["cp = 4", "chol", "chol missing"]

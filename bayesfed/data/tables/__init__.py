@@ -18,7 +18,14 @@ from bayesfed.data.tables.description import TableDescription, conceal, describe
 from bayesfed.data.tables.inputs import InputBatch, read_inputs, read_numbers
 from bayesfed.data.tables.options import TableOptions
 from bayesfed.data.tables.schema import Feature, TableSchema
-from bayesfed.data.tables.table import Table, read_sites, read_table, site_names
+from bayesfed.data.tables.table import (
+    Table,
+    read_sites,
+    read_table,
+    sites_from_frame,
+    strata,
+    table_from_frame,
+)
 from bayesfed.data.tables.text import csv_text
 
 __all__ = [
@@ -37,5 +44,7 @@ __all__ = [
     "read_numbers",
     "read_sites",
     "read_table",
-    "site_names",
+    "sites_from_frame",
+    "strata",
+    "table_from_frame",
 ]

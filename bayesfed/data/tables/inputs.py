@@ -77,8 +77,5 @@ def _batches(sheet: Sheet, rows: int) -> Iterator[Chunk]:
         raise UserError(f"{sheet.file} has a header but no rows.")
     while chunk is not None:
         following = next(sheet.chunks, None)
-        size = len(chunk.origin.lines)
-        for start in range(0, size, rows):
-            origin = chunk.origin.take(np.arange(start, min(start + rows, size)))
-            yield Chunk(origin, [cells.slice(start, rows) for cells in chunk.cells])
+        yield from chunk.cut(rows)
         chunk = following

@@ -83,6 +83,11 @@ class TableOptions:
             if reserved and name_key(name) == name_key(self.target):
                 raise UserError(f"{quoted(name)} is in both data.target and {key}.")
 
+    @property
+    def layouts(self) -> list[list[str]]:
+        """The names that a table with no header may take: those of `data.columns`, if any."""
+        return [split(self.columns)] if self.columns else []
+
     def named(self) -> list[tuple[str, str]]:
         """Every (key, column) in which the user names a column."""
         pairs = [

@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
-import pyarrow as pa
 from pydantic import Field
 
 from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin
 from bayesfed.data.tables.description import OTHER, Record
 from bayesfed.data.tables.kinds import Task
 from bayesfed.data.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
-from bayesfed.data.tables.sheet import Chunk, Sheet, typed
+from bayesfed.data.tables.sheet import Chunk, Sheet, frame_chunk, stored_names
 from bayesfed.data.tables.table import Table
 from bayesfed.data.tables.text import label_key, listed, name_key, quoted
 from bayesfed.errors import UserError
@@ -107,12 +106,8 @@ class TableSchema(Record):
         self, frame: "pd.DataFrame", first_row: int = 0, notes: list[str] | None = None
     ) -> Floats:
         """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
-        names = [str(name) for name in frame.columns]
-        if names == [str(position) for position in range(len(names))]:
-            names = next((layout for layout in self.layouts if len(layout) == len(names)), names)
-        cells = [_arrow(frame.iloc[:, position]) for position in range(len(names))]
-        rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
-        chunk = Chunk(Origin("The DataFrame", rows), cells)
+        names = stored_names(frame.columns, self.layouts)
+        chunk = frame_chunk(frame, "The DataFrame", first_row)
         sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
         return self.encode_chunk(sheet, chunk)
 
@@ -173,11 +168,3 @@ def _note(notes: list[str], origin: Origin, column: str, text: str, detail: str 
     start = f"{origin.file}, column {quoted(column)}: {text}"
     if not any(note.startswith(start) for note in notes):
         notes.append(start + detail)
-
-
-def _arrow(series: "pd.Series") -> pa.Array:
-    try:
-        cells = pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Numbers mixed with text.
-        cells = pa.array(series.astype("string"), from_pandas=True)
-    return typed(cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells)

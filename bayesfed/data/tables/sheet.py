@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,9 @@ from bayesfed.data.tables.text import listed, name_key, quoted, tidy
 from bayesfed.data.tables.workbook import workbook_rows
 from bayesfed.errors import UserError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _CHUNK_CELLS = 250_000
 
 
@@ -34,6 +38,12 @@ class Chunk:
 
     origin: Origin
     cells: list[pa.Array]
+
+    def cut(self, rows: int) -> Iterator["Chunk"]:
+        """The same rows in chunks of at most `rows`."""
+        for start in range(0, len(self.origin.lines), rows):
+            origin = Origin(self.origin.file, self.origin.lines[start : start + rows])
+            yield Chunk(origin, [cells.slice(start, rows) for cells in self.cells])
 
 
 class Sheet:
@@ -141,6 +151,28 @@ def open_sheet(
         yield Sheet(str(path), names, _chunks(path, data, names), notes, options.decimal, usual)
 
 
+def frame_sheet(frame: "pd.DataFrame", options: TableOptions, label: str) -> Sheet:
+    """A DataFrame as the Parquet file that it would make, without its index."""
+    _check_width(label, frame.shape[1])
+    names = stored_names(frame.columns, options.layouts)
+    chunks = frame_chunk(frame, label).cut(_chunk_rows(len(names)))
+    return Sheet(label, names, chunks, [], options.decimal)
+
+
+def frame_chunk(frame: "pd.DataFrame", label: str, first_row: int = 0) -> Chunk:
+    """A DataFrame's cells, with the rows numbered by position."""
+    rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
+    return Chunk(Origin(label, rows), [_arrow(series) for _, series in frame.items()])
+
+
+def stored_names(columns: Iterable[object], layouts: Sequence[Sequence[str]]) -> Sequence[str]:
+    """The columns' names. Pandas's default 0, 1, 2, ... gives way to a layout of that width."""
+    names = [str(name) for name in columns]
+    if names == [str(position) for position in range(len(names))]:
+        return next((layout for layout in layouts if len(layout) == len(names)), names)
+    return names
+
+
 def known_rows(path: Path) -> int:
     """About how many rows a file has, where that can be told without parsing it."""
     import pyarrow.parquet as pq
@@ -152,9 +184,9 @@ def known_rows(path: Path) -> int:
     return formats.count_lines(path) - HEADER_SEARCH if kind == "text" else 0
 
 
-def _check_width(path: Path, width: int) -> None:
+def _check_width(file: Path | str, width: int) -> None:
     if width > MAX_COLUMNS:
-        raise UserError(f"{path} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+        raise UserError(f"{file} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
 
 
 def _chunk_rows(width: int) -> int:
@@ -170,9 +202,9 @@ def _parquet(
     def chunks() -> Iterator[Chunk]:
         line = 1
         with formats.reading(path, pa.ArrowException):
-            for batch in file.iter_batches(_chunk_rows(len(names)), columns=stored):
+            for batch in file.iter_batches(_chunk_rows(len(stored)), columns=stored):
                 lines = np.arange(line, line + len(batch), dtype=np.int64)
-                yield Chunk(Origin(str(path), lines), [typed(cells) for cells in batch.columns])
+                yield Chunk(Origin(str(path), lines), [_typed(cells) for cells in batch.columns])
                 line += len(batch)
 
     with formats.reading(path, pa.ArrowException):
@@ -180,13 +212,21 @@ def _parquet(
     with file:
         stored = [name for name in file.schema_arrow.names if not name.startswith("__index_level")]
         _check_width(path, len(stored))
-        names: Sequence[str] = stored
-        if stored == [str(position) for position in range(len(stored))]:
-            names = next((layout for layout in layouts if len(layout) == len(stored)), stored)
-        yield Sheet(str(path), names, chunks(), [], options.decimal)
+        yield Sheet(str(path), stored_names(stored, layouts), chunks(), [], options.decimal)
 
 
-def typed(cells: pa.Array) -> pa.Array:
+def _arrow(series: "pd.Series") -> pa.Array:
+    try:
+        cells = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):  # Numbers mixed with text, or sparse.
+        cells = None
+    # Arrow spells a category such as the interval (0, 1] as a record, and a CSV file does not.
+    if cells is None or isinstance(getattr(cells.type, "value_type", None), pa.ExtensionType):
+        cells = pa.array(series.astype("string"), from_pandas=True)
+    return _typed(cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells)
+
+
+def _typed(cells: pa.Array) -> pa.Array:
     """Widen stored numbers to doubles, so that no decimal mark is ever applied to them."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from bayesfed.data.tables.column import GAPS, Column, Ints, Origin, as_text, concatenate
-from bayesfed.data.tables.kinds import Kind, settle, settle_target
+from bayesfed.data.tables.kinds import Kind, infer_task, settle, settle_target
 from bayesfed.data.tables.options import (
     MAX_CELLS,
     MAX_ROWS,
@@ -19,11 +20,14 @@ from bayesfed.data.tables.options import (
     TableOptions,
     missing_marks,
     name_keys,
-    split,
+    positive_test,
 )
-from bayesfed.data.tables.sheet import Sheet, known_rows, open_sheet
-from bayesfed.data.tables.text import fold, listed, name_key, quoted, tidy
+from bayesfed.data.tables.sheet import Sheet, frame_sheet, known_rows, open_sheet
+from bayesfed.data.tables.text import fold, label_order, listed, name_key, quoted, tidy
 from bayesfed.errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm"}
 # Tables that cannot be read get a refusal, because to skip one would lose a site unnoticed.
@@ -62,12 +66,15 @@ def indices(rows: ArrayLike) -> Ints:
     return np.flatnonzero(array) if array.dtype == bool else array.astype(np.int64)
 
 
-def site_names(path: str | Path, options: TableOptions) -> list[str]:
-    """The sites in a folder or a file, in name order."""
-    path = Path(path)
-    if path.is_dir():
-        return list(_site_files(path))
-    return list(read_sites(path, options))
+def strata(table: Table, options: TableOptions) -> Ints:
+    """What a skewed split skews: each row's class from 0, or the tenth in which its target lies."""
+    if infer_task(table.target, options, table.origin.file) == "regression":
+        numbers = table.target.numbers
+        return np.searchsorted(np.quantile(numbers, np.arange(1, 10) / 10), numbers)
+    codes, labels = table.target.labels()
+    keys = list(map(positive_test(options.positive) if options.positive else label_order, labels))
+    classes = {key: i for i, key in enumerate(sorted(set(keys)))}
+    return np.array([classes[key] for key in keys], dtype=np.int64)[codes]
 
 
 def read_sites(path: str | Path, options: TableOptions) -> dict[str, Table]:
@@ -80,21 +87,25 @@ def read_sites(path: str | Path, options: TableOptions) -> dict[str, Table]:
             f"{path} is one file, so data.site-column must name the column that gives each row's "
             "site. Or set data.path to a folder with one file for each site."
         )
-    table, sites = _read(path, options, by_site=True)
-    codes, names = _identities(sites, table.origin, options.site_column)
-    if len(names) > MAX_SITES:
-        raise UserError(
-            f"{path}: data.site-column gives {len(names):,} sites; the limit is {MAX_SITES:,}."
-        )
-    shares = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return {
-        names[i]: table.take(shares[i]) for i in sorted(range(len(names)), key=names.__getitem__)
-    }
+    return _by_site(*_read_file(path, options, by_site=True), options)
 
 
 def read_table(path: str | Path, options: TableOptions) -> Table:
     """One site's own file. A site column, if there is one, is no input."""
-    return _read(Path(path), options, by_site=False)[0]
+    return _read_file(Path(path), options, by_site=False)[0]
+
+
+def sites_from_frame(frame: "pd.DataFrame", options: TableOptions, label: str) -> dict[str, Table]:
+    """A DataFrame, which messages call `label`, split by `data.site-column`."""
+    if not options.site_column:
+        raise UserError(f"data.site-column must name the column of {label} that gives the sites.")
+    sheet = frame_sheet(frame, options, label)
+    return _by_site(*_read(sheet, options, len(frame), by_site=True), options)
+
+
+def table_from_frame(frame: "pd.DataFrame", options: TableOptions, label: str) -> Table:
+    """A DataFrame, which messages call `label`, read by the same rules as a file."""
+    return _read(frame_sheet(frame, options, label), options, len(frame), by_site=False)[0]
 
 
 def is_table_file(file: Path) -> bool:
@@ -114,42 +125,61 @@ def _site_files(folder: Path) -> dict[str, Path]:
     return dict(sorted((file.stem, file) for file in files.values()))
 
 
-def _read(path: Path, options: TableOptions, by_site: bool) -> tuple[Table, pa.ChunkedArray]:
-    """The file's table, and the text of its site column if it is to be split `by_site`."""
-    layouts = [split(options.columns)] if options.columns else []
-    with open_sheet(path, options, [name for _, name in options.named()], layouts) as sheet:
-        target_at, inputs = _roles(sheet, options)
-        site_at = sheet.find(options.site_column, "data.site-column") if by_site else None
-        group_at = sheet.find(options.group, "data.group") if options.group else None
-        _check_size(sheet, known_rows(path))
-        marks = missing_marks(options.missing)
-        parts: dict[int, list[Column]] = {at: [] for at in (target_at, *inputs)}
-        texts: dict[int, list[pa.Array]] = {at: [] for at in (site_at, group_at) if at is not None}
-        unnamed = {at for at, name in enumerate(sheet.names) if not name_key(name)}
-        lines, count = [], 0
-        for chunk in sheet.chunks:
-            count += len(chunk.origin.lines)
-            _check_size(sheet, count)
-            lines.append(chunk.origin.lines)
-            for at, part in parts.items():
-                part.append(sheet.column(chunk, at, marks.get(name_key(sheet.names[at]), ())))
-            for at, text in texts.items():
-                text.append(as_text(chunk.cells[at]))
-            for at in sorted(unnamed):
-                if any(map(str.strip, as_text(chunk.cells[at]).to_pylist())):
-                    sheet.notes.append(f"{path}: column {at + 1} has no name and is left out.")
-                    unnamed.remove(at)
-    if not lines:
-        raise UserError(f"{path} has a header but no rows.")
+def _by_site(table: Table, sites: pa.ChunkedArray, options: TableOptions) -> dict[str, Table]:
+    codes, names = _identities(sites, table.origin, options.site_column)
+    if len(names) > MAX_SITES:
+        raise UserError(
+            f"{table.origin.file}: data.site-column gives {len(names):,} sites; "
+            f"the limit is {MAX_SITES:,}."
+        )
+    shares = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return {
+        names[i]: table.take(shares[i]) for i in sorted(range(len(names)), key=names.__getitem__)
+    }
 
-    notes, origin = sheet.notes, Origin(str(path), np.concatenate(lines))
+
+def _read_file(path: Path, options: TableOptions, by_site: bool) -> tuple[Table, pa.ChunkedArray]:
+    with open_sheet(path, options, [name for _, name in options.named()], options.layouts) as sheet:
+        return _read(sheet, options, known_rows(path), by_site)
+
+
+def _read(
+    sheet: Sheet, options: TableOptions, least_rows: int, by_site: bool
+) -> tuple[Table, pa.ChunkedArray]:
+    """The sheet's table, and the text of its site column if it is to be split `by_site`."""
+    file, notes = sheet.file, sheet.notes
+    target_at, inputs = _roles(sheet, options)
+    site_at = sheet.find(options.site_column, "data.site-column") if by_site else None
+    group_at = sheet.find(options.group, "data.group") if options.group else None
+    _check_size(sheet, least_rows)
+    marks = missing_marks(options.missing)
+    parts: dict[int, list[Column]] = {at: [] for at in (target_at, *inputs)}
+    texts: dict[int, list[pa.Array]] = {at: [] for at in (site_at, group_at) if at is not None}
+    unnamed = {at for at, name in enumerate(sheet.names) if not name_key(name)}
+    lines, count = [], 0
+    for chunk in sheet.chunks:
+        count += len(chunk.origin.lines)
+        _check_size(sheet, count)
+        lines.append(chunk.origin.lines)
+        for at, part in parts.items():
+            part.append(sheet.column(chunk, at, marks.get(name_key(sheet.names[at]), ())))
+        for at, text in texts.items():
+            text.append(as_text(chunk.cells[at]))
+        for at in sorted(unnamed):
+            if any(map(str.strip, as_text(chunk.cells[at]).to_pylist())):
+                notes.append(f"{file}: column {at + 1} has no name and is left out.")
+                unnamed.remove(at)
+    if not lines:
+        raise UserError(f"{file} has a header but no rows.")
+
+    origin = Origin(file, np.concatenate(lines))
     target = settle_target(concatenate(parts.pop(target_at)), origin, options, notes)
     kept = np.flatnonzero(target.present)
     if not len(kept):
-        raise UserError(f"{path}: no row has a value in the target {quoted(target.name)}.")
+        raise UserError(f"{file}: no row has a value in the target {quoted(target.name)}.")
     if len(kept) < count:
         notes.append(
-            f"{path}: {count - len(kept):,} of {count:,} rows have no {quoted(target.name)} and "
+            f"{file}: {count - len(kept):,} of {count:,} rows have no {quoted(target.name)} and "
             f"are left out, the first being row {origin.lines[np.argmin(target.present)]}."
         )
     origin = origin.take(kept)
