@@ -14,7 +14,7 @@ Whisker = tuple[float, float, float]
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 444, 10, 208
 """The plot's edges within the template's view box."""
 _BAR_WIDTH = 120
-_MOST_POINTS = 400
+_MOST_POINTS = 400  # About one for each unit of the plot's width.
 _MOST_DECADES = 6
 
 

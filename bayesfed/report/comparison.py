@@ -17,7 +17,7 @@ from bayesfed.report.page import Page, Section, Table, Verdict, save
 from bayesfed.report.results import Difference, Results, student
 from bayesfed.report.sites import difference_cells
 
-_STYLES = 8
+_STYLES = 8  # The style sheet's colours, s0 to s7.
 _FURTHER = (
     *("global_coverage", "global_set_size", "global_width", "personal_coverage"),
     *("personal_set_size", "personal_width", "personal_worst_decile_accuracy"),

@@ -47,6 +47,9 @@ class Origin:
     file: str
     lines: Ints
 
+    def column(self, name: str) -> str:
+        return f"{self.file}, column {quoted(name)}"
+
     def cell(self, row: int | np.integer, column: str) -> str:
         return f"{self.file}, row {self.lines[row]}, column {quoted(column)}"
 
@@ -107,6 +110,12 @@ class Column:
                 f"or declare it with data.missing={quoted(f'{self.name}={word}')}{otherwise}."
             )
         return self.numbers
+
+
+def note_once(notes: list[str], text: str, detail: str = "") -> None:
+    """Say `text` once, however many chunks it is true of and whatever `detail` each would add."""
+    if not any(note.startswith(text) for note in notes):
+        notes.append(text + detail)
 
 
 def concatenate(parts: Sequence[Column]) -> Column:
@@ -176,8 +185,7 @@ def parse(
             if key in GAPS or key in marks:
                 continue
             if key in _FORMULA_ERRORS:
-                note = f"{origin.file}, column {quoted(name)}: {spelling} is read as missing."
-                notes.extend([] if note in notes else [note])
+                note_once(notes, f"{origin.column(name)}: {spelling} is read as missing.")
                 continue
             try:
                 number = _number(fold(spelling), decimal)

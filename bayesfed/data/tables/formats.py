@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, filterfalse, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +15,8 @@ from bayesfed.data.tables.options import DELIMITERS, TableOptions
 from bayesfed.errors import UserError
 
 Row = tuple[int, list[str]]
-HEADER_SEARCH = 50
-_BLOCK = 1 << 20
+HEADER_SEARCH = 50  # The rows in which a header is sought, below any titles.
+_BLOCK = 1 << 20  # A multiple of 4, so that UTF-16 and UTF-32 stay aligned if a block is left out.
 # UTF-16 and UTF-32 need their byte-order marks. A second 8-bit code page would be a guess.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
@@ -95,7 +95,7 @@ def text_rows(
 def _encoding(path: Path, options: TableOptions, notes: list[str]) -> str:
     """The encoding of a byte-order mark, or else `data.encoding`, or else the first that fits."""
     match = charset_normalizer.from_bytes(
-        b"".join(filterfalse(bytes.isascii, _blocks(path))),  # ASCII would only take up memory.
+        b"".join(block for block in _blocks(path) if not block.isascii()),  # To spare memory.
         cp_isolation=_ENCODINGS,
         preemptive_behaviour=False,  # A cell that says "charset=..." declares nothing.
         # Score no text: the scores are made for prose, and reject tables with units and symbols.

@@ -13,7 +13,7 @@ from bayesfed.data.tables.sheet import Chunk, Sheet, open_sheet
 from bayesfed.data.tables.text import name_key, quoted
 from bayesfed.errors import UserError
 
-_ENCODED_CELLS = 4_000_000
+_ENCODED_CELLS = 4_000_000  # 32 MB of doubles in a batch, however wide the model.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def read_numbers(
         if len(positions) != width:
             raise UserError(f"{path} has {len(positions)} columns, but the model takes {width}.")
         for chunk in _batches(sheet, batch_rows):
-            columns = [sheet.column(chunk, at) for at in positions]
+            columns = [sheet.column(chunk, at, {}) for at in positions]
             numbers = np.column_stack([column.numbers for column in columns])
             if np.isnan(numbers).any():
                 row, at = np.argwhere(np.isnan(numbers))[0]

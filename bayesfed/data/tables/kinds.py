@@ -35,12 +35,12 @@ _DATE = re.compile(
     rf"|{_MONTH} \d\d?,? \d{{4}})([ t,].*)?"
 )
 _AMOUNT = re.compile(r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?\d[\d., ]*(?:[%$€£¥°]\w?| [^\d\s]+|[a-zμ]{1,4})")
-_SAMPLE = 200
+_SAMPLE = 200  # Labels enough to tell a majority, in a column that may have millions.
 
 
 def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> tuple[Column, Kind]:
     """Decide an input's kind. `declared` says that `data.categorical` names it."""
-    where = f"{origin.file}, column {quoted(column.name)}"
+    where = origin.column(column.name)
     words = fold(re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", column.name))
     named_as_id = any(map(_IDENTIFIER_NAME.fullmatch, (fold(column.name), words)))
     dates = f"{where} holds dates and is left out. To use it, turn it into a number such as an age."
@@ -102,7 +102,7 @@ def settle_target(
     column: Column, origin: Origin, options: TableOptions, notes: list[str]
 ) -> Column:
     """Check the target's cells, so that a slip does not become a class of its own."""
-    where = f"{origin.file}, column {quoted(column.name)}"
+    where = origin.column(column.name)
     declared = name_key(column.name) in name_keys(options.categorical)
     compared = threshold(options.positive) is not None
     if options.task == "regression" or (not declared and _is_numbers(column)):

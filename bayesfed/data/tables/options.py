@@ -15,10 +15,10 @@ MAX_COLUMNS = 5_000
 MAX_CELLS = 200_000_000
 MAX_CATEGORIES = 1_000
 MAX_FEATURES = 20_000
-MAX_ENCODED_CELLS = 1_000_000_000
+MAX_ENCODED_CELLS = 1_000_000_000  # 8 GB of doubles.
 MAX_SITES = 10_000
 MAX_TEXT = 500
-MAX_MAGNITUDE = 1e100
+MAX_MAGNITUDE = 1e100  # A sum of squares over all rows stays far below a double's 1e308.
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}

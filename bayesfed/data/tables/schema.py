@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin
+from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin, note_once
 from bayesfed.data.tables.description import OTHER, Record
 from bayesfed.data.tables.kinds import Task
 from bayesfed.data.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
@@ -115,9 +115,7 @@ class TableSchema(Record):
         """Encode rows straight from a file, adding any warnings to the sheet's notes."""
         marks = missing_marks(self.missing)
         columns = {
-            name: sheet.column(
-                chunk, sheet.find(name, "an input of the model"), marks.get(name_key(name), ())
-            )
+            name: sheet.column(chunk, sheet.find(name, "an input of the model"), marks)
             for name in self.inputs
         }
         return self._encode(columns, chunk.origin, sheet.notes)
@@ -135,7 +133,7 @@ class TableSchema(Record):
                 gaps = np.isnan(numbers)
             flagged = any(feature.kind == "missing" for feature in features)
             if gaps.any() and not flagged:
-                _note(notes, origin, name, "missing values are taken as average.")
+                note_once(notes, f"{origin.column(name)}: missing values are taken as average.")
             for position, feature in zip(positions, features, strict=True):
                 if feature.kind == "missing":
                     raw = gaps.astype(np.float64)
@@ -157,14 +155,7 @@ class TableSchema(Record):
         if unseen:
             treatment = f"as {OTHER}" if OTHER in index else "as average"
             text = f"categories that the model does not know are taken {treatment}"
-            _note(notes, origin, name, text, f", such as {listed(unseen, 3)}.")
+            note_once(notes, f"{origin.column(name)}: {text}", f", such as {listed(unseen, 3)}.")
         known = [index.get(key, index.get(OTHER, -2)) for key in keys]
         values = np.array([*known, -1], dtype=np.int64)[codes]
         return values, values == -2
-
-
-def _note(notes: list[str], origin: Origin, column: str, text: str, detail: str = "") -> None:
-    """Say a thing once for each column, however many chunks it is true of."""
-    start = f"{origin.file}, column {quoted(column)}: {text}"
-    if not any(note.startswith(start) for note in notes):
-        notes.append(start + detail)

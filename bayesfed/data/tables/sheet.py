@@ -1,6 +1,6 @@
 """A file of any format as named columns, read in chunks."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from bayesfed.data.tables import formats
-from bayesfed.data.tables.column import Column, Origin, decimal_votes, parse
+from bayesfed.data.tables.column import Column, Origin, decimal_votes, note_once, parse
 from bayesfed.data.tables.formats import HEADER_SEARCH, Row
 from bayesfed.data.tables.layout import (
     data_rows,
@@ -29,7 +29,7 @@ from bayesfed.errors import UserError
 if TYPE_CHECKING:
     import pandas as pd
 
-_CHUNK_CELLS = 250_000
+_CHUNK_CELLS = 250_000  # Cells are Python strings of some 60 bytes until their chunk is parsed.
 
 
 @dataclass(frozen=True)
@@ -104,12 +104,14 @@ class Sheet:
             f"Its columns are {listed(names, 20)}.{hint}"
         )
 
-    def column(self, chunk: Chunk, position: int, marks: Collection[str] = ()) -> Column:
+    def column(self, chunk: Chunk, position: int, marks: Mapping[str, Collection[str]]) -> Column:
+        """Read a column of the chunk. `marks` are those of `missing_marks`."""
         name, decimal = self.names[position], self._decimals[position]
         if self._mixed and decimal == ",":
-            note = f"{self.file}, column {quoted(name)} is read with decimal commas, unlike others."
-            self.notes.extend([] if note in self.notes else [note])
-        return parse(name, chunk.cells[position], chunk.origin, decimal, marks, self.notes)
+            where = chunk.origin.column(name)
+            note_once(self.notes, f"{where} is read with decimal commas, unlike others.")
+        own = marks.get(name_key(name), ())
+        return parse(name, chunk.cells[position], chunk.origin, decimal, own, self.notes)
 
 
 @contextmanager

@@ -72,9 +72,10 @@ def strata(table: Table, options: TableOptions) -> Ints:
         numbers = table.target.numbers
         return np.searchsorted(np.quantile(numbers, np.arange(1, 10) / 10), numbers)
     codes, labels = table.target.labels()
-    keys = list(map(positive_test(options.positive) if options.positive else label_order, labels))
-    classes = {key: i for i, key in enumerate(sorted(set(keys)))}
-    return np.array([classes[key] for key in keys], dtype=np.int64)[codes]
+    if options.positive:
+        return np.array(list(map(positive_test(options.positive), labels)), dtype=np.int64)[codes]
+    ranks = {label: rank for rank, label in enumerate(sorted(labels, key=label_order))}
+    return np.array([ranks[label] for label in labels], dtype=np.int64)[codes]
 
 
 def read_sites(path: str | Path, options: TableOptions) -> dict[str, Table]:
@@ -162,7 +163,7 @@ def _read(
         _check_size(sheet, count)
         lines.append(chunk.origin.lines)
         for at, part in parts.items():
-            part.append(sheet.column(chunk, at, marks.get(name_key(sheet.names[at]), ())))
+            part.append(sheet.column(chunk, at, marks))
         for at, text in texts.items():
             text.append(as_text(chunk.cells[at]))
         for at in sorted(unnamed):
