@@ -52,8 +52,8 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.unlink(missing_ok=True)
-            partial.touch(mode)
+            partial.unlink(missing_ok=True)  # One that a crash left would keep its own mode.
+            partial.touch(mode, exist_ok=False)
             yield partial
             sync(partial)
             partial.replace(path)

@@ -15,10 +15,10 @@ MAX_COLUMNS = 5_000
 MAX_CELLS = 200_000_000
 MAX_CATEGORIES = 1_000
 MAX_FEATURES = 20_000
-MAX_ENCODED_CELLS = 1_000_000_000
+MAX_ENCODED_CELLS = 1_000_000_000  # 8 GB of doubles.
 MAX_SITES = 10_000
 MAX_TEXT = 500
-MAX_MAGNITUDE = 1e100
+MAX_MAGNITUDE = 1e100  # A sum of squares over all rows stays far below a double's 1e308.
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
@@ -82,6 +82,11 @@ class TableOptions:
             reserved = key in ("data.drop", "data.site-column", "data.group", "data.id-column")
             if reserved and name_key(name) == name_key(self.target):
                 raise UserError(f"{quoted(name)} is in both data.target and {key}.")
+
+    @property
+    def layouts(self) -> list[list[str]]:
+        """The names that a table with no header may take: those of `data.columns`, if any."""
+        return [split(self.columns)] if self.columns else []
 
     def named(self) -> list[tuple[str, str]]:
         """Every (key, column) in which the user names a column."""

@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
-import pyarrow as pa
 from pydantic import Field
 
-from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin
+from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin, note_once
 from bayesfed.data.tables.description import OTHER, Record
 from bayesfed.data.tables.kinds import Task
 from bayesfed.data.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
-from bayesfed.data.tables.sheet import Chunk, Sheet, typed
+from bayesfed.data.tables.sheet import Chunk, Sheet, frame_chunk, stored_names
 from bayesfed.data.tables.table import Table
 from bayesfed.data.tables.text import label_key, listed, name_key, quoted
 from bayesfed.errors import UserError
@@ -106,12 +105,8 @@ class TableSchema(Record):
         self, frame: "pd.DataFrame", first_row: int = 0, notes: list[str] | None = None
     ) -> Floats:
         """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
-        names = [str(name) for name in frame.columns]
-        if names == [str(position) for position in range(len(names))]:
-            names = next((layout for layout in self.layouts if len(layout) == len(names)), names)
-        cells = [_arrow(frame.iloc[:, position]) for position in range(len(names))]
-        rows = np.arange(first_row, first_row + len(frame), dtype=np.int64)
-        chunk = Chunk(Origin("The DataFrame", rows), cells)
+        names = stored_names(frame.columns, self.layouts)
+        chunk = frame_chunk(frame, "The DataFrame", first_row)
         sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
         return self.encode_chunk(sheet, chunk)
 
@@ -119,9 +114,7 @@ class TableSchema(Record):
         """Encode rows straight from a file, adding any warnings to the sheet's notes."""
         marks = missing_marks(self.missing)
         columns = {
-            name: sheet.column(
-                chunk, sheet.find(name, "an input of the model"), marks.get(name_key(name), ())
-            )
+            name: sheet.column(chunk, sheet.find(name, "an input of the model"), marks)
             for name in self.inputs
         }
         return self._encode(columns, chunk.origin, sheet.notes)
@@ -139,7 +132,7 @@ class TableSchema(Record):
                 gaps = np.isnan(numbers)
             flagged = any(feature.kind == "missing" for feature in features)
             if gaps.any() and not flagged:
-                _note(notes, origin, name, "missing values are taken as average.")
+                note_once(notes, f"{origin.column(name)}: missing values are taken as average.")
             for position, feature in zip(positions, features, strict=True):
                 if feature.kind == "missing":
                     raw = gaps.astype(np.float64)
@@ -161,22 +154,7 @@ class TableSchema(Record):
         if unseen:
             treatment = f"as {OTHER}" if OTHER in index else "as average"
             text = f"categories that the model does not know are taken {treatment}"
-            _note(notes, origin, name, text, f", such as {listed(unseen, 3)}.")
+            note_once(notes, f"{origin.column(name)}: {text}", f", such as {listed(unseen, 3)}.")
         known = [index.get(key, index.get(OTHER, -2)) for key in keys]
         values = np.array([*known, -1], dtype=np.int64)[codes]
         return values, values == -2
-
-
-def _note(notes: list[str], origin: Origin, column: str, text: str, detail: str = "") -> None:
-    """Say a thing once for each column, however many chunks it is true of."""
-    start = f"{origin.file}, column {quoted(column)}: {text}"
-    if not any(note.startswith(start) for note in notes):
-        notes.append(start + detail)
-
-
-def _arrow(series: "pd.Series") -> pa.Array:
-    try:
-        cells = pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Numbers mixed with text.
-        cells = pa.array(series.astype("string"), from_pandas=True)
-    return typed(cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells)
