@@ -84,7 +84,10 @@ def _tensor(values: Any) -> Tensor:
             values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
         )
     except (TypeError, ValueError) as error:
-        raise UserError(f"data.source gave an input that is not numbers: {error}") from None
+        raise UserError(
+            f"data.source gave an input that is not numbers: {error}. A table with text goes in as"
+            " one DataFrame, with data.target naming its target"
+        ) from None
 
 
 def _labels(values: Any, settings: Settings) -> NDArray[Any]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from bayesfed.data import hub, public, tables
-from bayesfed.data.datasets import TrainAndTest, train_and_test
+from bayesfed.data.datasets import train_and_test
 from bayesfed.data.partitions import assign, matching_draw, numbered_sites, partition
 from bayesfed.data.rows import Rows
 from bayesfed.data.samples import ArraySamples, Samples, TableSamples
@@ -27,6 +28,8 @@ from bayesfed.likelihoods import Likelihood
 from bayesfed.seeds import derive, generator, seeded
 from bayesfed.settings import Settings
 from bayesfed.settings.code import DATA_ARGS, arguments, resolve
+
+_Data = tuple[Samples, Samples | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +51,7 @@ class Source(ABC):
         """Every site, for a simulation."""
 
     @abstractmethod
-    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+    def samples(self, site: str) -> _Data:
         """The site's rows, and its test rows if they come separately."""
 
     def common_test(self, schema: Schema, likelihood: Likelihood) -> Rows | None:
@@ -87,7 +90,7 @@ class Partitioned(Source):
     def site_names(self) -> list[str]:
         return list(self._shares)
 
-    def samples(self, site: str) -> tuple[Samples, Samples | None]:
+    def samples(self, site: str) -> _Data:
         site = self._share_of(site)
         own, test = self._train.take(self._shares[site]), self._test
         if test is not None:
@@ -123,62 +126,73 @@ class Partitioned(Source):
 
 
 class PerSite(Source):
-    """A factory that makes each site's data."""
+    """Sites that each have data of their own, which `make` gives when it is first needed."""
 
-    def __init__(self, settings: Settings, names: list[str], make: Callable[[str], Any]) -> None:
+    def __init__(
+        self, settings: Settings, names: Callable[[], list[str]], make: Callable[[str], _Data]
+    ) -> None:
         super().__init__(settings)
-        self._names, self._make = names, make
-        self._made: dict[str, TrainAndTest] = {}
+        self._names, self._make = names, cache(make)
 
     def site_names(self) -> list[str]:
-        return self._names
+        return self._names()
 
-    def samples(self, site: str) -> tuple[Samples, Samples | None]:
-        if site not in self._made:
-            with _calling(self.settings, site):
-                self._made[site] = train_and_test(self._make(site), self.settings)
-        return self._made[site]
+    def samples(self, site: str) -> _Data:
+        return self._make(site)
 
 
-class Tables(Source):
+def _tables(
+    settings: Settings,
+    origin: object,
+    by_site: Callable[[], Mapping[str, tables.Table]],
+    own: Callable[[], tables.Table] | None = None,
+) -> Source:
+    """The tables `by_site`, unless the data is one site's `own`."""
+    by_site, options = cache(by_site), table_options(settings)
+
+    def names() -> list[str]:
+        if settings.data_sites not in (None, len(by_site())):
+            raise UserError(f"data.sites={settings.data_sites}, but {origin} has {len(by_site())}")
+        return list(by_site())
+
+    def make(site: str) -> _Data:
+        if not own and site not in by_site():
+            raise UserError(f"{origin} has no site {site!r}; it has {list(by_site())[:10]}")
+        return TableSamples(own() if own else by_site()[site], options), None
+
+    return PerSite(settings, names, make)
+
+
+def _from_files(settings: Settings) -> Source:
     """A folder with a file a site, a file with a site column, or one site's own file."""
+    if not settings.data_path:
+        raise UserError("data.source=table needs data.path")
+    path, options = Path(settings.data_path), table_options(settings)
+    if not path.exists():
+        raise UserError(f"data.path: {path} does not exist")
+    own = (
+        None if path.is_dir() or options.site_column else partial(tables.read_table, path, options)
+    )
+    return _tables(settings, path, partial(tables.read_sites, path, options), own)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        if not settings.data_path:
-            raise UserError("data.source=table needs data.path")
-        self._path, self._options = Path(settings.data_path), table_options(settings)
-        if not self._path.exists():
-            raise UserError(f"data.path: {self._path} does not exist")
 
-    @cached_property
-    def _sites(self) -> dict[str, tables.Table]:
-        return tables.read_sites(self._path, self._options)
-
-    @cached_property
-    def _own(self) -> tables.Table:
-        return tables.read_table(self._path, self._options)
-
-    def site_names(self) -> list[str]:
-        if self.settings.data_sites not in (None, len(self._sites)):
-            raise UserError(
-                f"data.sites={self.settings.data_sites}, but {self._path} has {len(self._sites)}"
-            )
-        return list(self._sites)
-
-    def samples(self, site: str) -> tuple[Samples, Samples | None]:
-        if not self._path.is_dir() and not self._options.site_column:
-            return TableSamples(self._own, self._options), None
-        if site not in self._sites:
-            raise UserError(f"{self._path} has no site {site!r}; it has {list(self._sites)[:10]}")
-        return TableSamples(self._sites[site], self._options), None
+def _from_frame(settings: Settings, frame: Any) -> Source:
+    """Its rows go to the sites by `data.site-column`, or else by `data.split`."""
+    options, label = table_options(settings), "the DataFrame"
+    if options.site_column:
+        return _tables(settings, label, partial(tables.sites_from_frame, frame, options, label))
+    if options.group:
+        raise UserError("data.split would part the groups of data.group: give data.site-column")
+    table = tables.table_from_frame(frame, options, label)
+    shares = partition(settings, tables.strata(table, options))
+    return _tables(settings, label, lambda: {site: table.take(at) for site, at in shares.items()})
 
 
 def open_source(settings: Settings) -> Source:
     """Load what `data.source` names."""
     name = settings.data_source
     if name == "table":
-        return Tables(settings)
+        return _from_files(settings)
     if name == "digits":
         if settings.data_path:
             raise UserError("data.path is set, but data.source is digits; a table needs `table`")
@@ -197,23 +211,46 @@ def open_source(settings: Settings) -> Source:
 def _from_factory(settings: Settings, factory: Any) -> Source:
     """A factory is given `site` and `path` if it has parameters of those names."""
     if not callable(factory):
-        return _from_data(settings, factory)
+        with _calling(settings, ""):
+            return _from_data(settings, factory)
     parameters = inspect.signature(factory).parameters
     given = arguments(settings, DATA_ARGS)
     given |= {"path": settings.data_path} if "path" in parameters and settings.data_path else {}
     if "site" in parameters:
-        return PerSite(settings, numbered_sites(settings), lambda site: factory(site=site, **given))
+        return _by_site(
+            settings, numbered_sites(settings), lambda site: factory(site=site, **given)
+        )
     with _calling(settings, ""):
         return _from_data(settings, factory(**given))
 
 
 def _from_data(settings: Settings, data: Any) -> Source:
+    if _is_frame(data):
+        return _from_frame(settings, data)
     if not isinstance(data, Mapping):
         return Partitioned(settings, *train_and_test(data, settings))
     if set(data) == {"train", "test"}:
         return Partitioned(settings, *train_and_test((data["train"], data["test"]), settings))
     by_name = {str(site): own for site, own in data.items()}
-    return PerSite(settings, sorted(by_name), by_name.__getitem__)
+    if settings.data_sites not in (None, len(by_name)) and "data.source" in settings.objects:
+        raise UserError(f"data.sites={settings.data_sites}, but the data has {len(by_name)}")
+    return _by_site(settings, sorted(by_name), by_name.__getitem__)
+
+
+def _by_site(settings: Settings, names: list[str], data_of: Callable[[str], Any]) -> Source:
+    def make(site: str) -> _Data:
+        with _calling(settings, site):
+            if not _is_frame(data := data_of(site)):
+                return train_and_test(data, settings)
+        options, label = table_options(settings), f"the DataFrame of site {site!r}"
+        return TableSamples(tables.table_from_frame(data, options, label), options), None
+
+    return PerSite(settings, lambda: names, make)
+
+
+def _is_frame(data: object) -> bool:
+    """Without importing pandas, which most runs do not need."""
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
 
 
 @contextmanager
