@@ -61,8 +61,9 @@ def preview(own: Given, name: str) -> str:
     if "data.path" in own and "data.source" not in own:
         own = {**own, "data.source": "table"}
     source = open_source(parse(own))
-    description = source.describe(name)
+    description, found = source.describe(name)
     notes = [f"Note: {note}" for note in source.samples(name)[0].notes]
+    notes += [f"Warning: {diagnostic.in_full()}" for diagnostic in found]
     if description.table is not None:
         told = tables.disclosure(description.table)
     else:

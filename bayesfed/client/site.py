@@ -22,7 +22,7 @@ from bayesfed.training.trainer import DivergedError
 from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE, Greeting
-from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, SURVEY, TRAIN, Hello, Plan
+from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, MOST_DIAGNOSTICS, SURVEY, TRAIN, Hello, Plan
 
 log = logging.getLogger("bayesfed")
 
@@ -99,10 +99,12 @@ class Site:
             self.folder.check()
             self.runtime.follow(plan)
             source = self.runtime.source
-            hello = hello.model_copy(update={"description": source.describe(self.name)})
+            description, found = source.describe(self.name)
+            told = {"description": description, "diagnostics": found[:MOST_DIAGNOSTICS]}
+            hello = hello.model_copy(update=told)
             if plan.data is not None:
                 self.runtime.rows(self.name)
-            for note in source.samples(self.name)[0].notes:
+            for note in (*source.samples(self.name)[0].notes, *(d.in_full() for d in found)):
                 log.warning("site %r: %s", self.name, note)
         except UserError as error:
             self.refused = error

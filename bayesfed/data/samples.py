@@ -22,6 +22,7 @@ from bayesfed.data.schema import (
     Schema,
     channels,
 )
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.likelihoods import Likelihood
 
@@ -38,6 +39,8 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def describe(self, train: Index) -> Description: ...
+
+    def diagnostics(self, train: Index) -> list[Diagnostic]: ...
 
     def encode(self, schema: Schema, likelihood: Likelihood, train: Index) -> Rows: ...
 
@@ -57,6 +60,9 @@ class TableSamples:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def diagnostics(self, train: Index) -> list[Diagnostic]:
+        return tables.check(self.table, self.options, train)
 
     def describe(self, train: Index) -> Description:
         return Description(rows=len(train), table=tables.describe(self.table, self.options, train))
@@ -100,6 +106,9 @@ class ArraySamples:
     def take(self, rows: Index) -> Self:
         index = torch.from_numpy(rows)
         return replace(self, fetch=lambda at: self.fetch(index[at]), labels=self.labels[rows])
+
+    def diagnostics(self, train: Index) -> list[Diagnostic]:
+        return []
 
     def describe(self, train: Index) -> Description:
         chosen = self.take(train)

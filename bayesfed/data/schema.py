@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bayesfed.data import tables
 from bayesfed.data.rows import Inputs
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.likelihoods import likelihood_of
 from bayesfed.settings import Settings
@@ -108,15 +109,17 @@ def table_options(settings: Settings) -> tables.TableOptions:
     return tables.TableOptions(**values)
 
 
-def agree(descriptions: Mapping[str, Description], settings: Settings) -> Schema:
-    """One schema for all sites, whatever the order in which they reported."""
+def agree(
+    descriptions: Mapping[str, Description], settings: Settings, found: list[Diagnostic]
+) -> Schema:
+    """One schema for all sites, whatever the order in which they reported. It adds to `found`."""
     sites = dict(sorted(descriptions.items()))
     tabled = {name: site.table for name, site in sites.items() if site.table}
     arrays = {name: site.array for name, site in sites.items() if site.array}
     if tabled and arrays:
         raise UserError(f"site {min(tabled)!r} has a table, but {min(arrays)!r} has not")
     if tabled:
-        table = tables.agree(tabled, table_options(settings))
+        table = tables.agree(tabled, table_options(settings), found)
         shared = table.model_dump(include=set(Schema.model_fields))
         schema = Schema(**shared, input_shape=(len(table.features),), table=table)
     else:

@@ -23,6 +23,7 @@ from bayesfed.data.rows import Rows
 from bayesfed.data.samples import ArraySamples, Samples, TableSamples
 from bayesfed.data.schema import Description, Schema, table_options
 from bayesfed.data.shifts import shifted
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.likelihoods import Likelihood
 from bayesfed.seeds import derive, generator, seeded
@@ -58,11 +59,11 @@ class Source(ABC):
         """Test rows that every party can have, in a seeded random order."""
         return None
 
-    def describe(self, site: str) -> Description:
+    def describe(self, site: str) -> tuple[Description, list[Diagnostic]]:
         with seeded(derive(self.settings.seed, "describe", site)):  # a Dataset may augment
             own, test = self.samples(site)
             uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
-            return own.describe(uses.train)
+            return own.describe(uses.train), own.diagnostics(uses.train)
 
     def rows(self, site: str, schema: Schema, likelihood: Likelihood) -> SiteRows:
         own, test = self.samples(site)

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
 from bayesfed.data.tables.text import listed
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.evaluation import metrics
 from bayesfed.likelihoods import Likelihood
 from bayesfed.posterior.gaussian import Gaussian
@@ -20,14 +19,6 @@ from bayesfed.settings import Resolved
 FEWEST_ROUNDS = 8
 """Fewer show no trend."""
 _FEWEST_ROWS = 10
-
-
-class Diagnostic(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    name: str = Field(max_length=40)
-    finding: str = Field(max_length=2000)
-    advice: str = Field(max_length=2000)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from bayesfed.aggregation.state import ServerState
 from bayesfed.data.schema import Schema
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.models.network import model_kind
 from bayesfed.settings import Resolved, Scalar, Settings
@@ -50,6 +51,9 @@ class Manifest(BaseModel):
     fingerprint: str
     state: ServerState = Field(alias="ledger")
     withdrawn: list[str] = []
+    diagnostics: list[Diagnostic] = []
+    """What the opening found between the sites' data."""
+    site_diagnostics: dict[str, list[Diagnostic]] = {}
     line: dict[str, Any] = {}
     """This round's line of metrics.jsonl, which a crash may have kept from that file."""
     closed: bool = False

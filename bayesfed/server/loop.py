@@ -62,12 +62,14 @@ def serve(context: RunContext, transport: Transport, watch: Watcher) -> None:
         return
     federation, dispatcher = _take_up(context, transport)
     torch.set_num_threads(thread_count(federation.settings, federation.network.module))
+    federation.saved.site_diagnostics |= dispatcher.registry.diagnostics
     federation.commit()
     transport.limit_replies(federation.method.reply_format.most_bytes + _CLOSING_BYTES)
     with tensorboard.logging(context.settings, context.folder.path, watch) as watch_and_log:
         run_rounds(federation, dispatcher, context, watch_and_log)
 
     dispatcher.missed.clear()
+    federation.saved.site_diagnostics |= dispatcher.registry.diagnostics
     Closer(federation, dispatcher).close()
     try_report(context.folder.path)
     # A site that has missed the closing has no model, so a resume must close the run again.

@@ -7,6 +7,7 @@ import logging
 from bayesfed.aggregation.admission import Admission
 from bayesfed.aggregation.state import ServerState
 from bayesfed.data.schema import agree
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import ood
 from bayesfed.models.network import Network
@@ -25,8 +26,9 @@ def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Wei
     """A new run's state, and its seeded first weights."""
     settings, admission = context.settings, context.admission
     _assemble(context, dispatcher, admission)
-    schema = agree(admission.descriptions, settings)
-    for note in schema.table.notes if schema.table else ():
+    found: list[Diagnostic] = []
+    schema = agree(admission.descriptions, settings, found)
+    for note in (*(schema.table.notes if schema.table else ()), *found):
         log.warning("%s", note)
     members, network = admission.admit(), Network.build(settings, schema)
     ood.check(settings, schema)
@@ -43,6 +45,7 @@ def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Wei
         given=storable(context.given),
         tuning={stored_name(key): value for key, value in derived.items()},
         data=schema,
+        diagnostics=found,
         fingerprint=network.fingerprint(),
         state=ServerState(segments=[derived["rounds"]], sites=members, dispersion=dispersion),
     )

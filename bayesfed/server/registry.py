@@ -8,6 +8,7 @@ import time
 from flwr.app import Message, RecordDict
 
 from bayesfed.aggregation.admission import Admission, check_release
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name
 from bayesfed.settings.sharing import features
@@ -31,6 +32,7 @@ class NodeRegistry:
         self._transport, self._admission, self.strict = transport, admission, strict
         self.nodes: dict[str, int] = {}
         self.refused: dict[str, str] = {}
+        self.diagnostics: dict[str, list[Diagnostic]] = {}
         self.greetings: dict[str, int] = {}
         self._greeted: set[int] = set()
         self._outdated: set[str] = set()
@@ -96,6 +98,7 @@ class NodeRegistry:
             if name in self.nodes and self.plan.data is None and not vouched:
                 raise UserError(f"nodes {self.nodes[name]} and {node} both have that name")
             self._admission.welcome(name, hello.description.rows, hello.description)
+            self.diagnostics[name] = hello.diagnostics
         except (UserError, MalformedError) as error:
             self.refuse(name, node, str(error))
             return

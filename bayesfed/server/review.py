@@ -47,7 +47,18 @@ def add_findings(
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
     at_sites = {site: counts.shared for site, counts in evaluations.items()}
-    found = [*(closing.diagnostics or ()), *diagnostics.of_sites(at_sites, federation.likelihood)]
+    saved = federation.saved
+    of_data = [
+        d.at(site)
+        for site in sorted(saved.state.sites)
+        for d in saved.site_diagnostics.get(site, ())
+    ]
+    found = [
+        *of_data,
+        *saved.diagnostics,
+        *(closing.diagnostics or ()),
+        *diagnostics.of_sites(at_sites, federation.likelihood),
+    ]
     summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
     given = federation.given.keyed()
     details["derived"] = [key for key, value in given.items() if value == "auto"]

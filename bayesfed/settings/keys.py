@@ -112,6 +112,9 @@ class Settings(Options):
     data_decimal: str = key("data.decimal", "auto", "The file's decimal mark.", "site")
     data_encoding: str = key("data.encoding", "auto", "The file's text encoding.", "site")
     data_sheet: str = key("data.sheet", "auto", "The sheet of a workbook.", "site")
+    data_wild_cells: Literal["missing", "keep"] = key(
+        "data.wild-cells", "missing", "What becomes of a number far from all others in its column.",
+        "site")
     data_min_rows: int = key(
         "data.min-rows", 10, "A site with a smaller table refuses to take part.", "site", ge=1)
     data_min_category_count: int = key(

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from bayesfed.data.schema import Description, Schema
-from bayesfed.evaluation.diagnostics import Diagnostic
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.inference.saved import Card
 from bayesfed.likelihoods import Readout
 from bayesfed.settings import Scalar
@@ -21,6 +21,8 @@ CLOSE = "evaluate.close"
 EVALUATE = "evaluate.appraise"
 
 
+MOST_DIAGNOSTICS = 100
+"""Of one site's data. Findings of one kind share an entry, so an honest site has far fewer."""
 _PLAIN = AfterValidator(plain_text)
 
 
@@ -54,6 +56,8 @@ class Hello(Greeting):
     """A site's answer to the plan. With a `refusal` it says why it cannot take part."""
 
     description: Description | None = None
+    diagnostics: list[Diagnostic] = Field([], max_length=MOST_DIAGNOSTICS)
+    """What the site has found in its own data."""
     refusal: str = Field("", max_length=4000)
 
 

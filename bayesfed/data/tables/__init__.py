@@ -14,6 +14,7 @@ update would expose this site's only patient in it.
 """
 
 from bayesfed.data.tables.agreement import agree
+from bayesfed.data.tables.check import check
 from bayesfed.data.tables.description import TableDescription, conceal, describe, disclosure
 from bayesfed.data.tables.inputs import InputBatch, read_inputs, read_numbers
 from bayesfed.data.tables.options import TableOptions
@@ -36,6 +37,7 @@ __all__ = [
     "TableOptions",
     "TableSchema",
     "agree",
+    "check",
     "conceal",
     "csv_text",
     "describe",

@@ -17,13 +17,18 @@ from bayesfed.data.tables.options import (
 )
 from bayesfed.data.tables.schema import Feature, TableSchema
 from bayesfed.data.tables.text import label_key, label_order, listed, name_key, quoted
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 
 BySite = Mapping[str, ColumnDescription]
 _PLAINLY_POSITIVE = {"1", "yes", "y", "true", "positive", "pos", "present"}
 
 
-def agree(descriptions: Mapping[str, TableDescription], options: TableOptions) -> TableSchema:
+def agree(
+    descriptions: Mapping[str, TableDescription],
+    options: TableOptions,
+    found: list[Diagnostic] | None = None,
+) -> TableSchema:
     """Pool the descriptions in name order. Features follow the first site's column order.
 
     Numbers are standardised, and categories become centred indicators of unit height. Under an

@@ -44,6 +44,7 @@ class TableOptions:
     decimal: str = "auto"
     encoding: str = "auto"
     sheet: str = "auto"
+    wild_cells: str = "missing"
     min_rows: int = 10
     min_category_count: int = 5
 

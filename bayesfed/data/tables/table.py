@@ -24,6 +24,7 @@ from bayesfed.data.tables.options import (
 )
 from bayesfed.data.tables.sheet import Sheet, frame_sheet, known_rows, open_sheet
 from bayesfed.data.tables.text import fold, label_order, listed, name_key, quoted, tidy
+from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Table:
     kinds: dict[str, Kind]
     groups: Ints | None
     notes: list[str]
+    diagnostics: Sequence[Diagnostic] = ()
+    """What the reader changed or left out."""
+    declared: bool = False
+    """Whether a data dictionary gave the kinds, so that none was guessed."""
 
     def __len__(self) -> int:
         return len(self.origin.lines)
