@@ -23,10 +23,16 @@ _OUTSIDE = re.compile(rf"\(the site's own: ({_NAME.pattern})\)")
 
 
 class Part:
-    """`options` holds the values of the keys that the part declares in its `Options`."""
+    """`options` holds the values of the keys that it and its parents declare in `Options`."""
 
     name: ClassVar[str]
     Options: ClassVar[type[options.Options]] = options.Options
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        inherited = super(cls, cls).Options  # type: ignore[misc]
+        if not issubclass(cls.Options, inherited):
+            cls.Options = type("Options", (cls.Options, inherited), {"__module__": cls.__module__})
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
