@@ -20,6 +20,8 @@ from bayesfed.data.tables import (
     read_table,
 )
 from bayesfed.errors import UserError
+from bayesfed.likelihoods.gaussian import GaussianLikelihood
+from bayesfed.settings import parse
 
 OPTIONS = TableOptions(target="y")
 Y = ["no", "yes"] * 15
@@ -50,7 +52,8 @@ def test_scaling_is_that_of_the_pooled_training_rows(site, offset):
     schema = TableSchema.model_validate_json(schema.model_dump_json())
     scaler = StandardScaler().fit(np.vstack([a[:20], b]) - offset)
     for table, raw in ((table_a, a), (table_b, b)):
-        got = np.column_stack([schema.encode(table), schema.encode_target(table)])
+        targets = GaussianLikelihood(parse({}), schema).encode(schema.encode_target(table))
+        got = np.column_stack([schema.encode(table), targets])
         np.testing.assert_allclose(got, scaler.transform(raw - offset), atol=1e-6)
 
 
