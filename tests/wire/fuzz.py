@@ -12,6 +12,7 @@ from collections import Counter
 import torch
 from flwr.app import ConfigRecord, Error, MetricRecord, RecordDict
 
+from bayesfed.storage.spool import Buffer
 from bayesfed.transport.grpc import frames
 from bayesfed.wire import codec, flower, records
 from bayesfed.wire.v1 import federation_pb2 as pb
@@ -65,10 +66,10 @@ def mutate(stream, rng):
 
 def receive(stream):
     """The first body in `stream`, read as the server reads it; None if there is none."""
-    assembler = frames.Assembler(lambda s: frames.MemorySink(s.size) if s.size <= LIMIT else None)
+    assembler = frames.Assembler(lambda s: Buffer(s.size) if s.size <= LIMIT else None)
     for raw in stream:
         if (complete := assembler.feed(frames.parse(raw))) and complete[1] is not None:
-            return codec.unpack(complete[1].body, complete[0].manifest_size)
+            return codec.unpack(complete[1].read(), complete[0].manifest_size)
     return None
 
 

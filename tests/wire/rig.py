@@ -1,4 +1,4 @@
-"""Real grids and sites on loopback, and a site that is driven frame by frame."""
+"""Real transports and sites on loopback, and a site that is driven frame by frame."""
 
 import queue
 import socket
@@ -40,17 +40,21 @@ def data_of(message):
     return bytes(message.content["arrays"]["w.mean"].data)
 
 
-def ask(grid, node, data=b""):
-    return grid.push_messages([flower.instruction(blob(data), node, "train")])[0]
+def ask(transport, node, data=b""):
+    return transport.push_messages([flower.instruction(blob(data), node, "train")])[0]
 
 
-def answer(grid, message_id):
-    return until(lambda: list(grid.pull_messages([message_id])))[0]
+def answer(transport, message_id):
+    return until(lambda: list(transport.pull_messages([message_id])))[0]
 
 
-def node_of(grid, name, other_than=None):
+def node_of(transport, name, other_than=None):
     def find():
-        return [n for n in grid.get_node_ids() if grid.site_name(n) == name and n != other_than]
+        return [
+            n
+            for n in transport.get_node_ids()
+            if transport.site_name(n) == name and n != other_than
+        ]
 
     return until(find)[0]
 
@@ -99,11 +103,11 @@ class RawSite:
 class Rig:
     def __init__(self):
         self.notes = []
-        self._grids, self._raw, self._threads = [], [], []
+        self._transports, self._raw, self._threads = [], [], []
 
-    def grid(self, listen="127.0.0.1:0", tls=None, **options):
-        self._grids.append(GrpcTransport(listen, tls, notify=self.notes.append, **options))
-        return self._grids[-1]
+    def transport(self, listen="127.0.0.1:0", tls=None, **options):
+        self._transports.append(GrpcTransport(listen, tls, notify=self.notes.append, **options))
+        return self._transports[-1]
 
     def site(self, server, name, handle=echo, tls=None, **options):
         """Start a site on a thread. The future holds what `serve_site` returned or raised."""
@@ -127,9 +131,9 @@ class Rig:
     def close(self):
         for site in self._raw:
             site.close()
-        for grid in self._grids:
-            grid.finish()
-            grid.close()
+        for transport in self._transports:
+            transport.finish()
+            transport.close()
         for thread in self._threads:
             thread.join(PATIENCE)
             assert not thread.is_alive()

@@ -85,9 +85,11 @@ def test_a_signed_request_lets_a_site_in_without_its_key_leaving(rig, tmp_path):
     shutil.copytree(root / "sites/a", home, dirs_exist_ok=True)
 
     server = TlsFiles(*(root / "server" / name for name in ("ca.crt", "server.crt", "server.key")))
-    grid = rig.grid(tls=server)
-    rig.site(grid.address, "a", tls=TlsFiles(home / "ca.crt", home / "site.crt", home / "site.key"))
-    assert answer(grid, ask(grid, node_of(grid, "a"))).has_content()
+    transport = rig.transport(tls=server)
+    rig.site(
+        transport.address, "a", tls=TlsFiles(home / "ca.crt", home / "site.crt", home / "site.key")
+    )
+    assert answer(transport, ask(transport, node_of(transport, "a"))).has_content()
 
     certs("revoke", root, "a")
     with pytest.raises(UserError, match="was revoked"):

@@ -1,4 +1,4 @@
-"""Mutual TLS between real grids and sites."""
+"""Mutual TLS between real transports and sites."""
 
 from dataclasses import replace
 
@@ -19,9 +19,9 @@ def foreign(tmp_path):
 
 
 @pytest.fixture
-def grid(rig, authority, monkeypatch):
+def transport(rig, authority, monkeypatch):
     monkeypatch.setattr(server, "_RECHECK_SECONDS", 0.02)
-    return rig.grid(tls=authority.server([], 90))
+    return rig.transport(tls=authority.server([], 90))
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:1", "127.8.8.8:0", "[::1]:9", "LOCALHOST:65535"])
@@ -62,19 +62,21 @@ def test_each_wrong_file_is_named(authority, foreign, tmp_path):
         check_transport("localhost:1", good, insecure=True)
 
 
-def test_a_site_with_a_certificate_is_served(rig, grid, authority):
-    rig.site(grid.address, "Hôpital 北", tls=authority.site("Hôpital 北", 90))
+def test_a_site_with_a_certificate_is_served(rig, transport, authority):
+    rig.site(transport.address, "Hôpital 北", tls=authority.site("Hôpital 北", 90))
     data = b"x" * 3_000_000
-    assert data_of(answer(grid, ask(grid, node_of(grid, "Hôpital 北"), data))) == data
+    assert (
+        data_of(answer(transport, ask(transport, node_of(transport, "Hôpital 北"), data))) == data
+    )
 
 
-def test_a_site_cannot_claim_anothers_name(rig, grid, authority):
+def test_a_site_cannot_claim_anothers_name(rig, transport, authority):
     with pytest.raises(UserError, match="refused the site 'b': its certificate belongs to 'a'"):
-        rig.site(grid.address, "b", tls=authority.site("a", 90)).result(PATIENCE)
-    assert grid.get_node_ids() == []
+        rig.site(transport.address, "b", tls=authority.site("a", 90)).result(PATIENCE)
+    assert transport.get_node_ids() == []
 
 
-def test_the_server_itself_refuses_bad_certificates(rig, grid, authority, foreign, capfd):
+def test_the_server_itself_refuses_bad_certificates(rig, transport, authority, foreign, capfd):
     good = authority.site("a", 90)
     for files in [
         replace(foreign.site("a", 90), ca=good.ca),
@@ -84,29 +86,29 @@ def test_the_server_itself_refuses_bad_certificates(rig, grid, authority, foreig
         None,
     ]:
         with pytest.raises(grpc.RpcError) as refusal:
-            rig.raw(grid.address, files).greet("a")
+            rig.raw(transport.address, files).greet("a")
         assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert rig.raw(grid.address, good).greet("a").HasField("welcome")
+    assert rig.raw(transport.address, good).greet("a").HasField("welcome")
     assert capfd.readouterr().err == ""
 
 
 def test_a_site_cannot_pose_as_the_server(rig, authority, monkeypatch):
     impostor = authority.site("localhost", 90)
     with pytest.raises(UserError, match="is not a server's certificate"):
-        rig.grid(tls=impostor)
+        rig.transport(tls=impostor)
     monkeypatch.setattr(server, "check_purpose", lambda tls, server: None)
-    address = rig.grid("localhost:0", tls=impostor).address
+    address = rig.transport("localhost:0", tls=impostor).address
     with pytest.raises(UserError, match="is not trusted"):
         rig.site(address, "a", tls=authority.site("a", 90)).result(PATIENCE)
 
 
-def test_tls_mistakes_are_explained_without_waiting(rig, grid, authority, foreign, capfd):
+def test_tls_mistakes_are_explained_without_waiting(rig, transport, authority, foreign, capfd):
     files = authority.site("a", 90)
     for address, tls, message in [
-        (grid.address, None, r"uses TLS: set tls\.ca"),
-        (grid.address, foreign.site("a", 90), r"is not trusted by tls\.ca"),
-        (grid.address, authority.server([], 90), "is not a site's certificate"),
-        (rig.grid().address, files, "does not use TLS"),
+        (transport.address, None, r"uses TLS: set tls\.ca"),
+        (transport.address, foreign.site("a", 90), r"is not trusted by tls\.ca"),
+        (transport.address, authority.server([], 90), "is not a site's certificate"),
+        (rig.transport().address, files, "does not use TLS"),
     ]:
         with pytest.raises(UserError, match=message):
             rig.site(address, "a", tls=tls, connect_timeout=3600).result(PATIENCE)
@@ -115,17 +117,17 @@ def test_tls_mistakes_are_explained_without_waiting(rig, grid, authority, foreig
 
 @pytest.mark.skipif("sys.platform != 'linux'", reason="needs all of 127.0.0.0/8")
 def test_a_host_missing_from_the_servers_certificate_is_explained(rig, authority):
-    grid = rig.grid("127.0.0.2:0", tls=authority.server([], 90))
+    transport = rig.transport("127.0.0.2:0", tls=authority.server([], 90))
     with pytest.raises(UserError, match=r"is not for '127\.0\.0\.2'"):
-        rig.site(grid.address, "a", tls=authority.site("a", 90)).result(PATIENCE)
+        rig.site(transport.address, "a", tls=authority.site("a", 90)).result(PATIENCE)
 
 
-def test_revocation_reaches_a_running_server(rig, grid, authority):
+def test_revocation_reaches_a_running_server(rig, transport, authority):
     files = authority.site("a", 90)
-    site = rig.site(grid.address, "a", tls=files)
-    rig.site(grid.address, "b", tls=authority.site("b", 90))
-    node_of(grid, "a")
-    other = node_of(grid, "b")
+    site = rig.site(transport.address, "a", tls=files)
+    rig.site(transport.address, "b", tls=authority.site("b", 90))
+    node_of(transport, "a")
+    other = node_of(transport, "b")
     revoked = authority.revoke("a")
     with pytest.raises(UserError, match="has been revoked"):
         site.result(PATIENCE)
@@ -133,19 +135,19 @@ def test_revocation_reaches_a_running_server(rig, grid, authority):
     revoked.write_text("damaged")
     until(lambda: any("keeping the revocations" in note for note in rig.notes))
     with pytest.raises(UserError, match="has been revoked"):
-        rig.site(grid.address, "a", tls=files).result(PATIENCE)
-    assert grid.get_node_ids() == [other]
+        rig.site(transport.address, "a", tls=files).result(PATIENCE)
+    assert transport.get_node_ids() == [other]
 
 
 def test_revocation_holds_when_the_setting_is_forgotten(rig, authority):
     files, server = authority.site("a", 90), authority.server([], 90)
     authority.revoke("a")
-    grid = rig.grid(tls=replace(server, revoked=None))
+    transport = rig.transport(tls=replace(server, revoked=None))
     with pytest.raises(UserError, match="has been revoked"):
-        rig.site(grid.address, "a", tls=files).result(PATIENCE)
+        rig.site(transport.address, "a", tls=files).result(PATIENCE)
 
 
-def test_a_certificate_that_expires_while_connected_is_turned_out(rig, grid, authority):
-    site = rig.site(grid.address, "a", tls=authority.site("a", 1.5 / 86400))
+def test_a_certificate_that_expires_while_connected_is_turned_out(rig, transport, authority):
+    site = rig.site(transport.address, "a", tls=authority.site("a", 1.5 / 86400))
     with pytest.raises(UserError, match="expired on"):
         site.result(PATIENCE)
