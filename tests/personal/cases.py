@@ -9,7 +9,7 @@ from torch import nn
 
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.inference.saved import read_posterior
-from bayesfed.personalization import Candidate, PersonalizationContext
+from bayesfed.personalization.context import Candidate, PersonalizationContext
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Plan
 

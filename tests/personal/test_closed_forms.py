@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 import bayesfed
 from bayesfed.personalization import fitting
 from bayesfed.personalization.cavity import Terms, cavity
+from bayesfed.personalization.spread import offset_variances, site_sums, widened
 from bayesfed.posterior.gaussian import Gaussian, Natural
-from bayesfed.posterior.spread import offset_variances, site_sums, widened
 from tests.personal.cases import SMALL, context, offset_tables, saved
 from tests.support import pooled_regression
 
@@ -78,22 +78,22 @@ def test_taking_rows_out_agrees_with_fitting_without_them(kind, tmp_path):
         (SMALL | {"model.kind": "linear"}, "site-000") if kind == "softmax" else (keys, "s1")
     )
     run = bayesfed.run(keys | {"personalize": "none"}, tmp_path / "a")
-    ground = context(run, site, keys)
-    rows, whole = len(ground.train), fitting.alone(ground)
-    terms = Terms(ground, whole.weights.gaussian, whole.readout.noise_variance)
+    given = context(run, site, keys)
+    rows, whole = len(given.train), fitting.alone(given)
+    terms = Terms(given, whole.weights.gaussian, whole.readout.dispersion)
     draws = terms.left_out(torch.ones(rows).double(), 12)
-    quick = draws.predictive(whole.readout).nll(ground.train.targets[:12])
+    quick = given.likelihood.predictive(draws, whole.readout).nll(given.train.targets[:12])
 
     def nll(model, row):
         """With nothing taken out, and the same draws."""
-        terms = Terms(ground, model.weights.gaussian, model.readout.noise_variance)
+        terms = Terms(given, model.weights.gaussian, model.readout.dispersion)
         draws = terms.left_out(torch.zeros(rows).double(), 12)
-        return draws.predictive(model.readout).nll(ground.train.targets[:12])[row]
+        return given.likelihood.predictive(draws, model.readout).nll(given.train.targets[:12])[row]
 
     slow, seen = [], []
     for row in torch.arange(12):
-        rest = ground.train.take(torch.arange(rows)[torch.arange(rows) != row])
-        slow.append(nll(fitting.alone(replace(ground, train=rest)), row[None]))
+        rest = given.train.take(torch.arange(rows)[torch.arange(rows) != row])
+        slow.append(nll(fitting.alone(replace(given, train=rest)), row[None]))
         seen.append(nll(whole, row[None]))
     error, optimism = ((torch.cat(slow) - other).abs().mean() for other in (quick, torch.cat(seen)))
     assert error < (1e-8 if kind == "regression" else optimism / 3)

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import bayesfed
-from bayesfed.personalization import personalise
+from bayesfed.personalization.site import personalize
 from bayesfed.posterior.gaussian import is_positive
-from bayesfed.settings import Settings, parse
+from bayesfed.settings import parse
+from bayesfed.settings.parts import PERSONALIZERS
 from tests.personal.cases import HERE, SMALL, context, saved
 
-NAMES = Settings.model_fields["personalize"].annotation.__args__
 WAVE, LINEAR = {"data.source": f"{HERE}:wave"}, {"model.kind": "linear"}
 KINDS = {
     "network": {},
@@ -38,17 +38,17 @@ def test_each_personaliser(kind, tmp_path):
     keys = SMALL | KINDS[kind] | {"data.sites": 2, "personalize": "vaneb-ft"}
     summary = bayesfed.run(keys, tmp_path).summary
     assert math.isfinite(summary["personal"]["nll"] + summary["alone"]["nll"])
-    ground = context(tmp_path, min(summary["sites"]), keys)
-    shared = ground.shared.weights.gaussian
-    for name in NAMES:
-        if ground.point and name in ("prior", "hierarchical"):
+    given = context(tmp_path, min(summary["sites"]), keys)
+    shared = given.shared.weights.gaussian
+    for name in PERSONALIZERS.built_in:
+        if given.point and name in ("prior", "hierarchical"):
             with pytest.raises(bayesfed.UserError, match="needs variances"):
                 parse(keys | {"personalize": name})
             continue
-        settings = ground.settings.model_copy(update={"personalize": name})
-        personal = personalise(replace(ground, settings=settings))
+        settings = given.settings.model_copy(update={"personalize": name})
+        personal, after = personalize(replace(given, settings=settings, notes=[]))
         own = personal.model.weights.gaussian
-        assert (personal.alone is None) == (name == "none")
+        assert (after.alone is None) == (name == "none")
         assert (own.variance.shape, own.is_point) == (shared.variance.shape, shared.is_point)
         assert own.mean.isfinite().all()
         assert own.is_point or is_positive(own.variance)
@@ -56,7 +56,7 @@ def test_each_personaliser(kind, tmp_path):
             same = torch.equal(own.mean, shared.mean) and not personal.model.readout.logit_offset
             assert same == gives_way(kind, name), name
             assert personal.model.name == ("none" if same else name)
-            assert any("cannot work" in note for note in personal.notes) == same
+            assert any("cannot work" in note for note in after.notes) == same
 
 
 @pytest.mark.parametrize("name", ["auto", "hierarchical"])

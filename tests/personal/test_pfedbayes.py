@@ -1,14 +1,18 @@
 import pytest
 import torch
+from flwr.app import RecordDict
 from torch.distributions import Normal, kl_divergence
 from torch.func import functional_call
 from torch.nn import functional
 
 import bayesfed
-from bayesfed.client import pfedbayes
-from bayesfed.client.state import State
+from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
-from bayesfed.wire.jobs import Job
+from bayesfed.strategies import SiteRound
+from bayesfed.strategies.pfedbayes import PersonalJob, PFedBayes
+from bayesfed.strategies.site_state import SiteState
+from bayesfed.training.recipes import prior_of
+from bayesfed.wire.records import encode
 from tests.personal.cases import SMALL, context, saved
 from tests.support import assert_same_posterior
 
@@ -21,10 +25,16 @@ def coordinates(gaussian):
 
 def test_the_steps_are_those_of_autograd_on_the_published_objective(tmp_path):
     run = bayesfed.run(KEYS | {"lr": 0.02}, tmp_path)
-    ground, own = context(run, "site-000", KEYS), saved(run, "site-000")[0]
-    rows, network, shared = ground.train, ground.network, ground.shared.weights
-    job = Job(kind="pfedbayes", round=3, seed=5, epochs=2, batch_size=16, lr=0.01, ess=50, zeta=3)
-    fit, personal = pfedbayes.solve(ground.trainer, rows, job, shared, own)
+    given, own = context(run, "site-000", KEYS), saved(run, "site-000")[0]
+    rows, network, shared = given.train, given.network, given.shared.weights
+    job = PersonalJob(
+        kind="pfedbayes", round=3, seed=5, epochs=2, batch_size=16, lr=0.01, ess=50, zeta=3
+    )
+    content = RecordDict({"arrays": encode(shared.named(network.layout))})
+    site = SiteRound(content, job, prior_of(given.settings), given.trainer, rows, given.select)
+    site.state = own.packed()
+    fit = PFedBayes(given.settings).train(site)
+    personal = Weights.from_packed(site.state)
 
     q, p = (coordinates(w.gaussian).requires_grad_() for w in (own, shared))
     adam_q, adam_p, source = (
@@ -58,16 +68,16 @@ def test_the_server_mixes_in_mean_and_rho(tmp_path):
 
 
 def test_a_round_that_was_not_committed_leaves_no_trace(tmp_path, monkeypatch):
-    keys, keep_own = KEYS | {"rounds": 4, "fraction-train": 0.67}, State.keep_own
+    keys, write = KEYS | {"rounds": 4, "fraction-train": 0.67}, SiteState.write
     bayesfed.run(keys, tmp_path / "whole")
 
     def power_cut(state, round_, *rest):
-        keep_own(state, round_, *rest)
+        write(state, round_, *rest)
         if round_ == 3:
             raise OSError("the power is cut")
 
     with monkeypatch.context() as patch:
-        patch.setattr(State, "keep_own", power_cut)
+        patch.setattr(SiteState, "write", power_cut)
         with pytest.raises(bayesfed.RunError, match="round 3"):
             bayesfed.run(keys, tmp_path / "cut")
     bayesfed.run(keys, tmp_path / "cut", resume=True)
