@@ -45,7 +45,7 @@ class Deployment:
     def __init__(self, folder, own=None):
         self.folder, self.out, self.address = folder, folder / "server", free_address()
         self.runtime, self.sites = SiteRuntime(own or {}), {}
-        self._grid = None
+        self._transport = None
 
     def state(self, name):
         return self.folder / "sites" / folder_name(name)
@@ -70,8 +70,8 @@ class Deployment:
 
     def serve(self, keys, resume=False, watch=lambda line: None):
         def engine(context):
-            self._grid = listening(context, self.address, False)
-            return self._grid
+            self._transport = listening(context, self.address, False)
+            return self._transport
 
         tell = lambda line, rounds: watch(line)  # noqa: E731
         run_server(keys, self.out, engine, resume=resume, simulation=False, watch=tell)
@@ -79,15 +79,15 @@ class Deployment:
         return bayesfed.Run(self.out, summary, read_metrics(self.out))
 
     def await_connection(self, name):
-        until(lambda: name in map(self._grid.site_name, self._grid.get_node_ids()))
+        until(lambda: name in map(self._transport.site_name, self._transport.get_node_ids()))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
         """Sites of a run that stopped are still dialling, so a last server says goodbye."""
-        with GrpcTransport(self.address, None) as grid:
-            grid.finish()
+        with GrpcTransport(self.address, None) as transport:
+            transport.finish()
             for outcome in self.sites.values():
                 outcome.exception(PATIENCE)
 

@@ -9,12 +9,12 @@ import pytest
 from flwr.app import Error
 
 import bayesfed
-from bayesfed.client import rounds
+from bayesfed.client.site import Site
+from bayesfed.engines.local import local_engine
 from bayesfed.errors import RunError
 from bayesfed.server import dispatcher
 from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.server.loop import run_server
-from bayesfed.transport.local import LocalGrid
 from bayesfed.wire import flower
 from bayesfed.wire.plan import CLOSE
 from tests.support import (
@@ -88,28 +88,35 @@ def test_a_reply_to_an_earlier_round_is_not_counted_again(tmp_path):
     assert_same_posterior(run, lost)
 
 
-def test_a_grid_that_delivers_every_reply_again_changes_nothing(tmp_path):
-    class Echoing(LocalGrid):
-        earlier = ()
+def test_a_transport_that_delivers_every_reply_again_changes_nothing(tmp_path):
+    earlier = []
 
-        def pull_messages(self, message_ids):
-            fresh = list(super().pull_messages(message_ids))
-            self.earlier = [*self.earlier[-3:], *fresh]
-            return [*fresh, *self.earlier]
+    def echoing(context):
+        transport = local_engine(context)
+        honest = transport.poll
 
-    run_server(QUICK, tmp_path / "echo", Echoing, resume=False, simulation=True)
+        def poll(message_ids):
+            fresh = list(honest(message_ids))
+            earlier[:] = [*earlier[-3:], *fresh]
+            return [*fresh, *earlier]
+
+        transport.poll = poll
+        return transport
+
+    run_server(QUICK, tmp_path / "echo", echoing, resume=False, simulation=True)
+    assert earlier
     assert_same_posterior(tmp_path / "echo", bayesfed.run(QUICK, tmp_path / "plain"))
 
 
 def test_sites_that_queue_for_a_worker_are_not_late(tmp_path, monkeypatch):
     """Each site takes 0.4 of the timeout on a clock that only training advances."""
-    clock, train = [0.0], rounds.train
+    clock, train = [0.0], Site._train
 
     def slow(*arguments):
         clock[0] += 40
         return train(*arguments)
 
-    monkeypatch.setattr(rounds, "train", slow)
+    monkeypatch.setattr(Site, "_train", slow)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     keys = QUICK | {"data.sites": 6, "data.split": "iid", "round-timeout": 100, "rounds": 1}
     assert bayesfed.run(keys, tmp_path).metrics[0]["sites"] == 6

@@ -13,12 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesfed
-from bayesfed.client.state import State
+from bayesfed.client.folder import SiteFolder
 from bayesfed.errors import RunError, UserError
 from bayesfed.inference.saved import read_metrics
-from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
+from bayesfed.strategies.site_state import SiteState
 from tests.support import QUICK, arguments, free_address
 from tests.survival.kills import assert_same_run
 from tests.survival.processes import Commands
@@ -205,16 +204,16 @@ def test_a_dead_worker_stops_the_run_where_it_can_be_resumed(tmp_path):
 
 
 def test_a_job_that_ends_late_leaves_a_sites_later_rounds_alone(tmp_path):
-    state = State(tmp_path, "a")
+    state = SiteState(tmp_path)
     for round_, committed in [(1, 0), (3, 1), (4, 3), (2, 1)]:
-        state.keep_own(round_, committed, Weights(Gaussian.point(torch.tensor([1.0 * round_]))), 1)
-    assert state.own(4)[0].gaussian.mean == 4
+        state.write(round_, committed, {"mean": torch.tensor([1.0 * round_])}, 1)
+    assert state.read(4)[0]["mean"] == 4
 
 
 def test_a_site_gets_back_the_state_of_a_run_that_it_returns_to(tmp_path):
     for run_id, value in [("aa", 1.0), ("bb", 2.0)]:
-        (state := State(tmp_path, "a")).claim(run_id)
-        state.keep_own(1, 0, Weights(Gaussian.point(torch.tensor([value]))), 1)
+        (folder := SiteFolder(tmp_path, "a")).claim(run_id)
+        folder.state.write(1, 0, {"mean": torch.tensor([value])}, 1)
     for run_id, value in [("aa", 1.0), ("bb", 2.0)]:
-        state.claim(run_id)
-        assert state.own(1)[0].gaussian.mean == value
+        folder.claim(run_id)
+        assert folder.state.read(1)[0]["mean"] == value

@@ -260,7 +260,7 @@ _COUNTS = st.sampled_from([0, 1, 2, -1, 0.5, 1e-320, 1e100, -1e100])
 def test_counts_that_pass_give_figures_that_are_possible(changes):
     tally = {"rows": 2, "correct": 1, "nll": 1, "nll-squared": 1} | changes
     try:
-        validate(Outcome(round=1, validation=tally), 10, parse({}), regression=False)
+        validate(Outcome(round=1, validation=tally), 10, parse({}), tallied="correct")
     except MalformedError:
         assert changes
         return

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from bayesfed.aggregation.admission import read_roster
 from bayesfed.errors import UserError
 from bayesfed.server.folder import RunFolder
-from bayesfed.settings import KEYS, gather, parse
-from bayesfed.settings.reading import read_config
+from bayesfed.settings import gather, parse
+from bayesfed.settings.reading import built_in_keys, read_config
 
+KEYS = built_in_keys()
 _WORDS = st.sampled_from(
     ["auto", "", "nan", "1e999", "-1", "0.5", "3", "true", "\0", "\udc80", "~x"]
 )
