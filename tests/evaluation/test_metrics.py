@@ -1,6 +1,8 @@
 """The summed counts against scikit-learn and SciPy, and conformal coverage against its theorem."""
 
 import math
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,15 +11,20 @@ from scipy import integrate, special, stats
 from sklearn import metrics as reference
 from torch import nn
 
-from bayesfed.tallies import add, bins_of
 from bayesfed.data.schema import Schema
 from bayesfed.evaluation import conformal, metrics, ood
-from bayesfed.evaluation.sampler import Categorical, Draws, Normal, Readout, Sampler
+from bayesfed.evaluation.sampler import Sampler
+from bayesfed.likelihoods import Readout, likelihood_of
+from bayesfed.likelihoods.categorical import Categorical
+from bayesfed.likelihoods.gaussian import Numeric
+from bayesfed.likelihoods.predictive import UNCERTAINTY_BINS_PER_NAT, Draws
 from bayesfed.models.network import Network
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
 from bayesfed.report import trust
 from bayesfed.report.results import Difference, student
+from bayesfed.settings import parse
+from bayesfed.tallies import add, bins_of
 
 
 def classified(rows, classes, seed=0, sharpness=1.5):
@@ -30,8 +37,13 @@ def classified(rows, classes, seed=0, sharpness=1.5):
     ]
 
 
+def schema_of(classes):
+    return Schema(task="classification", input_shape=(2,), classes=list("abcde"[:classes]))
+
+
 def mixed(outputs):
-    return Draws(outputs, torch.full((8,), 1 / 8).double(), False).predictive(Readout())
+    likelihood = likelihood_of(parse({}), schema_of(outputs.shape[-1]))
+    return likelihood.predictive(Draws(outputs, torch.full((8,), 1 / 8).double()), Readout())
 
 
 def regressed(rows, seed=0):
@@ -39,16 +51,14 @@ def regressed(rows, seed=0):
     rng = np.random.default_rng(seed)
     mean, std = rng.normal(size=rows), rng.uniform(0.5, 2, rows)
     targets = mean + std * rng.standard_t(3, rows)
-    return Normal(*map(torch.from_numpy, (mean, std, std / 3))), torch.from_numpy(targets)
+    return Numeric(*map(torch.from_numpy, (mean, std, std / 3))), torch.from_numpy(targets)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
 def test_figures_summed_over_unequal_sites_are_those_of_all_rows(classes):
     outputs, targets = classified(3000, classes)
     sites = zip(outputs.split([7, 2000, 993], 1), targets.split([7, 2000, 993]), strict=True)
-    found = metrics.figures(
-        add(metrics.count_in_detail(mixed(o), t, 1.0, None, 0.9) for o, t in sites)
-    )
+    found = metrics.figures(add(mixed(o).count_in_detail(t, None, 0.9) for o, t in sites))
     p, y = outputs.double().softmax(-1).mean(0).numpy(), targets.numpy()
     confidence, right = p.max(1), p.argmax(1) == y
     bins = np.digitize(confidence, np.linspace(0, 1, 16), right=True)
@@ -67,7 +77,7 @@ def test_figures_summed_over_unequal_sites_are_those_of_all_rows(classes):
 
 def test_a_regressions_figures_are_in_the_targets_units():
     predictive, targets = regressed(500)
-    tally = metrics.count_in_detail(predictive, targets, 30.0, None, 0.8)
+    tally = replace(predictive, scale=30.0).count_in_detail(targets, None, 0.8)
     found = metrics.figures(tally)
     y, mean, std = (30 * t.numpy() for t in (targets, predictive.mean, predictive.std))
     low, high = stats.norm.interval(0.8, mean, std)
@@ -87,12 +97,14 @@ def test_both_scores_and_their_aurocs(scale):
     information = entropy - stats.entropy(p, axis=-1).mean(0)
     np.testing.assert_allclose(mixed(familiar).entropy, entropy[:2000], atol=1e-12)
     np.testing.assert_allclose(mixed(familiar).epistemic, information[:2000], atol=1e-12)
-    counts = [metrics.count_uncertainty(mixed(outputs)) for outputs in (strange, familiar)]
+    counts = [mixed(outputs).count_uncertainty() for outputs in (strange, familiar)]
     bins = bins_of(counts[1], "entropy")
-    middles = [metrics.uncertainty_at(number, 4) for number in bins]
+    middles = math.log(4) * special.expit((np.array([*bins]) + 0.5) / UNCERTAINTY_BINS_PER_NAT)
     assert np.average(middles, weights=[*bins.values()]) == pytest.approx(
         entropy[:2000].mean(), 1e-3
     )
+    drawn = np.floor(np.log(middles) * UNCERTAINTY_BINS_PER_NAT)
+    assert trust._by_logarithm(bins, 4) == Counter(np.repeat(drawn, [*map(int, bins.values())]))
     found = ood.figures(counts[0] | {"rows": 1500}, counts[1])
     for name, score in (("entropy", entropy), ("mutual_information", information)):
         exact = reference.roc_auc_score(np.arange(3500) >= 2000, score)
@@ -102,7 +114,7 @@ def test_both_scores_and_their_aurocs(scale):
 def test_the_deferral_curve_is_that_of_sorting_the_rows():
     outputs, targets = classified(2000, 3)
     predictive = mixed(outputs)
-    curve = trust.deferral(metrics.count_in_detail(predictive, targets, 1.0, None, 0.9), False)
+    curve = trust.deferral(predictive.count_in_detail(targets, None, 0.9))
     confidence, predicted = predictive.log_probabilities.max(1)
     wrong = (predicted != targets)[confidence.argsort(descending=True)].numpy()
     assert curve[0][0] == 0 and curve[-1][0] > 0.85
@@ -111,15 +123,15 @@ def test_the_deferral_curve_is_that_of_sorting_the_rows():
 
 
 def test_a_logistic_predictive_is_the_integral():
-    schema = Schema(task="classification", input_shape=(2,), classes=["a", "b"])
-    network = Network(nn.Sequential(nn.Flatten(), nn.Linear(2, 1)).double(), schema)
+    module, schema = nn.Sequential(nn.Flatten(), nn.Linear(2, 1)).double(), schema_of(2)
+    network = Network(module, schema, likelihood_of(parse({}), schema))
     mean, root = np.array([1.0, -2, 0.5]), np.array([[1.0, 0, 0], [0.5, 0.6, 0], [0, 0.3, 0.4]])
     weights = Weights(Gaussian(torch.tensor(mean), torch.tensor(root @ root.T)))
     x = np.array([0.7, 1.1, 1.0])
-    draws = Sampler(network, weights, 4, 0).draws(torch.tensor(x[None, :2]))
+    found = Sampler(network, weights, 4, 0).predictive(torch.tensor(x[None, :2]), Readout())
     density = stats.norm(x @ mean, np.linalg.norm(x @ root)).pdf
     exact = integrate.quad(lambda z: special.expit(z) * density(z), -20, 20)[0]
-    assert draws.predictive(Readout()).log_probabilities[0, 1].exp() == pytest.approx(exact, 1e-6)
+    assert found.log_probabilities[0, 1].exp() == pytest.approx(exact, 1e-6)
 
 
 @pytest.mark.parametrize("rows", [9, 14, 60])
@@ -133,18 +145,18 @@ def test_coverage_is_the_rank_over_rows_plus_one_even_for_a_wrong_model(task, ro
         whole, targets = regressed(tested + trials * rows)
 
     def part(at):
-        return type(whole)(*(values[at] for values in vars(whole).values())), targets[at]
+        cut = {name: v[at] for name, v in vars(whole).items() if isinstance(v, torch.Tensor)}
+        return replace(whole, **cut), targets[at]
 
     (predictive, truth), covered = part(slice(tested)), []
     for start in range(tested, len(targets), rows):
         sites = slice(start, start + 4), slice(start + 4, start + rows)
-        limit = conformal.threshold(add(conformal.histogram(*part(s)) for s in sites), 0.9)
+        scores = (own.scores(labels) for own, labels in map(part, sites))
+        limit = conformal.threshold(add(map(conformal.histogram, scores)), 0.9)
         if isinstance(predictive, Categorical):
-            inside = conformal.prediction_sets(predictive, limit, 0.9).gather(1, truth[:, None])
+            inside = predictive.sets(limit, 0.9).gather(1, truth[:, None])
         else:
-            inside = (truth - predictive.mean).abs() <= conformal.half_widths(
-                predictive, limit, 0.9
-            )
+            inside = (truth - predictive.mean).abs() <= predictive.half_widths(limit, 0.9)
         covered.append(inside.double().mean())
     assert np.mean(covered) == pytest.approx(math.ceil(0.9 * (rows + 1)) / (rows + 1), abs=0.015)
 

@@ -16,6 +16,7 @@ from bayesfed.data import inputs
 from bayesfed.data.public import digits
 from bayesfed.data.sources import open_source
 from bayesfed.inference.writing import write_predictions
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.settings import parse
 from tests.evaluation.cases import CLASSES, COLUMN, DIGITS, SITES, patients
 from tests.support import QUICK, command, posterior
@@ -33,7 +34,7 @@ def predicted(call, *words):
 def test_the_summary_is_what_predict_gives_on_the_held_out_rows(digits_run):
     model = bayesfed.load(digits_run)
     schema = model.card.data
-    test = open_source(parse(DIGITS)).common_test(schema)
+    test = open_source(parse(DIGITS)).common_test(schema, likelihood_of(parse(DIGITS), schema))
     found = model.predict(test.fetch(torch.arange(len(test))) * schema.scale[0] + schema.offset[0])
     figures, truth = digits_run.summary["global"], test.targets.numpy()
     assert accuracy_score(truth, found.prediction) == pytest.approx(figures["accuracy"])

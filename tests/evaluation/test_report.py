@@ -14,14 +14,17 @@ from bayesfed.data.public import digits
 from bayesfed.inference.coefficients import coefficients
 from bayesfed.inference.model import site_folder
 from bayesfed.inference.saved import POSTERIOR, read_posterior
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.report.charts import Axis, scale
+from bayesfed.settings import Settings
 from tests.evaluation.cases import COLUMN, SITES, page_text, patients
 from tests.support import QUICK, regression_sites
 
 
 def terms(folder):
     weights, _, card = read_posterior(folder / POSTERIOR)
-    return coefficients(weights.gaussian, card)
+    likelihood = likelihood_of(Settings.of(card.settings), card.data)
+    return coefficients(weights.gaussian, card, likelihood)
 
 
 def test_the_verdict_quotes_the_summary(digits_run):

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 import bayesfed
 from bayesfed import UserError
 from bayesfed.data.sources import open_source
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.settings import parse
 from tests.evaluation.cases import DIGITS, clinics, page_text, patients
 from tests.support import QUICK
@@ -25,7 +26,7 @@ def idx(array):
 def test_a_posterior_is_judged_by_mutual_information(digits_run, noise):
     model, ood = bayesfed.load(digits_run), digits_run.summary["ood"]
     schema = model.card.data
-    test = open_source(parse(DIGITS)).common_test(schema)
+    test = open_source(parse(DIGITS)).common_test(schema, likelihood_of(parse(DIGITS), schema))
     familiar = test.fetch(torch.arange(len(test)))[:, 0] * schema.scale[0] + schema.offset[0]
     found = model.predict(np.concatenate([familiar, np.load(noise)]))
     strange = np.arange(len(found)) >= len(test)
