@@ -2,19 +2,23 @@
 
 import pytest
 import torch
-from flwr.app import RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 import bayesfed
-from bayesfed.aggregation.state import Member, ServerState, Task
+from bayesfed.aggregation.aggregator import PlainAggregator
+from bayesfed.aggregation.state import Member, ServerState
 from bayesfed.errors import UserError
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.settings import parse
+from bayesfed.settings.parts import METHODS
+from bayesfed.storage.spool import Budget, Spool
 from bayesfed.storage.store import TensorStore
 from bayesfed.strategies import BayesADMM
-from bayesfed.strategies.method import GLOBAL
-from bayesfed.training.recipes import derive
-from bayesfed.wire.checks import document
+from bayesfed.strategies.flower import GLOBAL
+from bayesfed.transport.base import FIRST_NODE_ID
+from bayesfed.wire import flower
+from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import Outcome
 from bayesfed.wire.records import encode
 
@@ -24,13 +28,25 @@ LAYOUT = Layout({"weight": (4,)})
 
 
 def opened(keys, folder, linear=False, classifies=True):
-    method, store = BayesADMM(), TensorStore(folder, 2**20)
-    settings = parse(keys)
-    tuning = derive(settings, ROWS.values(), LAYOUT.size, linear, classifies)
+    method, store = BayesADMM(), TensorStore(folder, Budget(2**20))
+    settings = derived(keys, list(ROWS.values()), linear, classifies)
     store[GLOBAL] = Weights(Gaussian.point(torch.zeros(4))).packed()
-    ledger = ServerState(segments=[9], sites={site: Member(rows=n) for site, n in ROWS.items()})
-    method.open(settings, tuning, Task(LAYOUT), ledger, store)
+    state = ServerState(segments=[9], sites={site: Member(rows=n) for site, n in ROWS.items()})
+    method.open(settings, LAYOUT, None, state, store, PlainAggregator(Spool(folder, store.budget)))
+    method.nodes = {site: node for node, site in enumerate(ROWS, FIRST_NODE_ID)}
     return method
+
+
+def derived(keys, rows, linear=False, classifies=True):
+    settings = parse(keys)
+    method = METHODS.named_by(settings)
+    return settings.resolved(method.derive(settings, rows, LAYOUT.size, linear, classifies))
+
+
+def configure(method):
+    """Begin the next round, and give each site's message."""
+    messages = method.configure_train(method.state.round + 1, ArrayRecord(), ConfigRecord(), None)
+    return dict(zip(ROWS, messages, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -49,21 +65,19 @@ def opened(keys, folder, linear=False, classifies=True):
 )
 def test_sites_take_ivons_own_step_unless_the_recipe_is_tuned(keys, task, tuned, tmp_path):
     method = opened(keys, tmp_path, **task)
-    method.begin()
-    job = method.job("a")
+    job = read_document(configure(method)["a"].content, "job", method.job_type)
     assert (job.beta1, job.fisher) == ((0.96, 2 * ROWS["a"]) if tuned else (0.9, 0))
 
 
 def test_the_tuned_recipe_is_refused_where_there_is_no_ivon():
     with pytest.raises(UserError, match="recipe=tuned is for"):
-        derive(parse({"recipe": "tuned", "method": "fedavg"}), [10], 4, linear=False)
+        derived({"recipe": "tuned", "method": "fedavg"}, [10])
 
 
-def answer(method, site, mean, precision):
+def answer(method, message, mean, precision):
     arrays = encode(Weights(Gaussian(mean, 1 / precision)).named(LAYOUT))
     outcome = document(Outcome(round=method.round.number))
-    assert method.accept(site, RecordDict({"arrays": arrays, "outcome": outcome}))
-    return torch.stack([mean * precision, precision])
+    return flower.reply(message.metadata, RecordDict({"arrays": arrays, "outcome": outcome}))
 
 
 @pytest.mark.parametrize("recipe", ["paper", "tuned"])
@@ -74,11 +88,12 @@ def test_the_server_step_with_absent_sites(recipe, tmp_path):
     prior = consensus = torch.tensor([[0.0], [3.0]]).expand(2, 4)
     duals, last = 0, {}
     for present in ("abcd", "b", "d", "b", "ac", "c"):
-        method.begin()
+        asked, replies = configure(method), []
         for site in present:
             mean, precision = torch.randn(4, generator=source), 9 + torch.rand(4, generator=source)
-            last[site] = answer(method, site, mean, precision)
-        method.fold()
+            replies.append(answer(method, asked[site], mean, precision))
+            last[site] = torch.stack([mean * precision, precision])
+        assert method.aggregate_train(method.round.number, replies)[1]["sites"] == len(present)
 
         moves = sum(share[site] * (last[site] - consensus) for site in present)
         duals = duals + 0.5 * 2 * moves
@@ -95,11 +110,9 @@ def test_the_server_step_with_absent_sites(recipe, tmp_path):
 def test_a_step_to_a_negative_precision_is_halved(recipe, tmp_path):
     keys = {"recipe": recipe, "penalty": 2, "damping": 2, "prior-precision": 3}
     method = opened(keys, tmp_path)
-    method.begin()
-    for site in ROWS:
-        answer(method, site, torch.ones(4), torch.ones(4))
+    replies = [answer(method, m, torch.ones(4), torch.ones(4)) for m in configure(method).values()]
     # (3 + 2·damping·(1 − 3) + 2·1)/3 is −1 at a damping of 2.
-    assert method.fold()["damping"] == 1
+    assert method.aggregate_train(1, replies)[1]["damping"] == 1
     torch.testing.assert_close(method.weights.gaussian.variance, torch.full((4,), 3.0))
     torch.testing.assert_close(method.weights.gaussian.mean, torch.full((4,), 4.0))
 
@@ -116,9 +129,10 @@ def test_a_short_run_on_few_rows_learns(keys, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["bayes-admm", "fedivon", "local"])
-@pytest.mark.parametrize("name", ["lr", "hess_init", "clip", "beta2", "penalty"])
+@pytest.mark.parametrize("name", ["lr", "hess-init", "clip", "beta2", "penalty"])
 def test_giving_a_derived_value_by_hand_changes_no_other(method, name):
-    def tuning(keys):
-        return derive(parse({"method": method, "rounds": 3} | keys), [100, 100], 4, False, True)
+    def values(keys):
+        return derived({"method": method, "rounds": 3} | keys, [100, 100]).keyed()
 
-    assert tuning({name.replace("_", "-"): getattr(tuning({}), name)}) == tuning({})
+    assert values({})[name] != "auto"
+    assert values({name: values({})[name]}) == values({})

@@ -1,4 +1,4 @@
-"""The server's shelf and the files under it."""
+"""The server's store and the files under it."""
 
 import os
 
@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from bayesfed.errors import UserError
-from bayesfed.storage.tensors import digest, read_tensors, write_tensors
+from bayesfed.storage.spool import Budget
 from bayesfed.storage.store import TensorStore
+from bayesfed.storage.tensors import digest, read_tensors, write_tensors
 
 TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64"
 
@@ -35,18 +36,18 @@ def test_a_type_that_the_format_lacks_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("budget", [0, 2**18, 2**30])
-def test_a_settled_shelf_comes_back_whole(budget, tmp_path):
+def test_a_settled_store_comes_back_whole(budget, tmp_path):
     sizes = [3] * 70 + [2**15] * 3 + [2**22 + 1]
     items = {f"dual/{k}": {"eta": torch.randn(size)} for k, size in enumerate(sizes)}
-    store = TensorStore(tmp_path, budget, durable=True)
+    store = TensorStore(tmp_path, Budget(budget), durable=True)
     for key, item in items.items():
-        store.keep("next", {"eta": -item["eta"]})
-        assert store.keep("next", item) == digest(item)
+        store.put("next", {"eta": -item["eta"]})
+        assert store.put("next", item) == digest(item)
         store.move("next", key)
     stored = store.settle()
     assert {path.name for path in tmp_path.iterdir()} == {entry.file for entry in stored.values()}
     assert len(list(tmp_path.iterdir())) == (2 + 4 if budget else len(items))
-    again = TensorStore(tmp_path, 0, stored)
+    again = TensorStore(tmp_path, Budget(0), stored)
     again.drop("dual/1")  # It may share its file.
     del items["dual/1"]
     torch.testing.assert_close({key: again[key] for key in items}, items, rtol=0, atol=0)
