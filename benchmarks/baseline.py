@@ -13,12 +13,16 @@ import bayesfed
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.data.rows import Rows
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.sampler import Readout, Sampler
+from bayesfed.evaluation.sampler import Sampler
 from bayesfed.evaluation.scoring import best_readout, scale_curve, score
+from bayesfed.likelihoods import Readout
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
-from bayesfed.server.federation import plan_of
-from bayesfed.strategies.method import GLOBAL
+from bayesfed.settings import parse
+from bayesfed.settings.sharing import for_sites
+from bayesfed.strategies.flower import GLOBAL
+from bayesfed.wire.jobs import PROTOCOL
+from bayesfed.wire.plan import Plan
 from benchmarks import harness
 from benchmarks.harness import Keys
 
@@ -36,7 +40,7 @@ class Judge:
 
     @cached_property
     def _sites(self) -> list[str]:
-        return self._runtime.source(self._runtime.settings).site_names()
+        return self._runtime.source.site_names()
 
     @cached_property
     def _held(self) -> Rows:
@@ -46,10 +50,12 @@ class Judge:
     def watch(self, line: Mapping[str, Any], rounds: int) -> None:
         saved = self._checkpoint.latest()
         assert saved is not None
-        self._runtime.follow(plan_of(saved))
+        known = {name: getattr(saved, name) for name in ("run_id", "data", "fingerprint")}
+        told = for_sites(saved.resolved(parse(saved.given)))
+        self._runtime.follow(Plan(protocol=PROTOCOL, settings=told, **known))
         weights = Weights.from_packed(self._checkpoint.store(0, saved)[GLOBAL])
         sampler = Sampler(self._runtime.network, weights, 1, 0)
-        readout = Readout(noise_variance=saved.state.noise_variance)
+        readout = Readout(dispersion=saved.state.dispersion)
         nll = metrics.figures(score(sampler, readout, self._held))["nll"]
         if nll < self.nll:
             self.nll, self.round, self._best = nll, line["round"], (sampler, readout)
@@ -59,10 +65,10 @@ class Judge:
     def verdict(self) -> dict[str, Any]:
         """The best round's test figures, as it is and with a fitted temperature or noise."""
         (sampler, plain), runtime = self._best, self._runtime
-        schema = runtime.network.schema
+        schema, likelihood = runtime.network.schema, runtime.network.likelihood
         curve = scale_curve(sampler, plain, self._held)
-        scaled = best_readout(curve, plain, schema.task == "regression")
-        test = runtime.source(runtime.settings).common_test(schema)
+        scaled = best_readout(curve, plain, likelihood)
+        test = runtime.source.common_test(schema, likelihood)
         test = test or Rows.join([runtime.rows(site).test for site in self._sites])
         return {"nll": self.nll, "round": self.round} | {
             name: metrics.figures(score(sampler, readout, test))

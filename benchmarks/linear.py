@@ -16,6 +16,7 @@ from sklearn.metrics import log_loss
 import bayesfed
 from bayesfed.data.rows import Rows
 from bayesfed.data.sources import open_source
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
 from bayesfed.server.checkpoint import Checkpoint
@@ -36,7 +37,9 @@ CONTENDERS = {
 def pooled_rows(keys: Keys, run: "bayesfed.Run", use: str) -> tuple[Any, Any]:
     """The very rows that the sites had for this `use`, as the model saw them."""
     source, schema = open_source(parse(keys)), bayesfed.load(run).card.data
-    rows = Rows.join([getattr(source.rows(site, schema), use) for site in source.site_names()])
+    likelihood = likelihood_of(source.settings, schema)
+    sites = (source.rows(site, schema, likelihood) for site in source.site_names())
+    rows = Rows.join([getattr(own, use) for own in sites])
     return np.asarray(rows.fetch(torch.arange(len(rows)))), rows.targets.numpy()
 
 

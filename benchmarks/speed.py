@@ -94,16 +94,18 @@ def idle_site(address: str, name: str) -> None:
 
 def empty(given: Any) -> Iterator[tuple[str, str]]:
     context, seconds = multiprocessing.get_context("spawn"), []
-    with GrpcTransport("127.0.0.1:0", None) as grid:
+    with GrpcTransport("127.0.0.1:0", None) as transport:
         for k in range(10):
-            context.Process(target=idle_site, args=(grid.address, f"s{k}"), daemon=True).start()
-        while len(nodes := grid.get_node_ids()) < 10:
-            grid.wait(1)
+            context.Process(
+                target=idle_site, args=(transport.address, f"s{k}"), daemon=True
+            ).start()
+        while len(nodes := transport.get_node_ids()) < 10:
+            transport.wait(1)
         for _ in range(200):
             began = time.monotonic()
-            grid.send_and_receive(flower.instruction(RecordDict(), n, "train") for n in nodes)
+            transport.send_and_receive(flower.instruction(RecordDict(), n, "train") for n in nodes)
             seconds.append(time.monotonic() - began)
-        grid.finish()
+        transport.finish()
     yield "an empty round over gRPC, 10 sites", f"{1000 * statistics.median(seconds):.1f} ms"
     keys = TINY | {"data.sites": 10, "data.rows": 40, "model.kind": "linear", "rounds": 200}
     lines = apart(partial(rounds_of, keys, "grpc"))

@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 
 from bayesfed.inference.coefficients import coefficients
 from bayesfed.inference.saved import POSTERIOR, read_posterior
+from bayesfed.likelihoods import likelihood_of
 from bayesfed.report.results import Z95
+from bayesfed.settings import Settings
 from benchmarks import harness
 from benchmarks.harness import Keys, print_table, spread
 
@@ -152,7 +154,8 @@ def against_pooled(run: Path, source: Path, keys: Keys, steps: int) -> pd.DataFr
     x, y, forms = heart_design(source, keys)
     draws, (weights, _, card) = logistic_draws(x, y, steps), read_posterior(run / POSTERIOR)
     rows = {}
-    for found in coefficients(weights.gaussian, card):
+    likelihood = likelihood_of(Settings.of(card.settings), card.data)
+    for found in coefficients(weights.gaussian, card, likelihood):
         values = draws @ forms.pop(found.name)
         low, high = np.quantile(values, [0.025, 0.975])
         shift = (found.mean - values.mean()) / values.std()
