@@ -1,13 +1,14 @@
 """The Flower App's keys, its bundle, and what it does with nodes that are set up wrongly."""
 
 import io
-import os
-import sys
+import json
+import re
 import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from flwr.app import Context, RecordDict
 from flwr.cli.build import build_fab_from_disk, build_fab_from_files
 from flwr.common.config import get_fused_config_from_dir, parse_config_args
 
@@ -17,10 +18,9 @@ from bayesfed.cli.init import init
 from bayesfed.client import site
 from bayesfed.client.app import app
 from bayesfed.engines import simulation
-from bayesfed.server.app import hold
-from bayesfed.settings import KEYS
-from bayesfed.settings.flower_app import Request, declarations, read_request, redeclared
-from bayesfed.settings.reading import read_config
+from bayesfed.server.app import main, run_request
+from bayesfed.settings.flower_app import FAILURE, RunRequest, project, read_request, redeclared
+from bayesfed.settings.reading import built_in_keys, read_config
 from bayesfed.wire import flower
 from tests.flower.standin import StandIn
 from tests.namespaces import ROOT
@@ -39,9 +39,11 @@ def request(folder, line):
 
 def test_the_repository_declares_every_key():
     declared = set(get_fused_config_from_dir(ROOT, {})) - {"config", "out", "resume"}
-    assert declared == set(KEYS), "run: python -m bayesfed.settings.flower_app pyproject.toml"
+    assert declared == set(built_in_keys()), (
+        "run: python -m bayesfed.settings.flower_app pyproject.toml"
+    )
     asked = request(ROOT, 'method="fedivon" data.sites=5 out="/a b" resume=true')
-    assert asked == Request({"method": "fedivon", "data.sites": 5}, Path("/a b"), True)
+    assert asked == RunRequest({"method": "fedivon", "data.sites": 5}, Path("/a b"), True)
 
 
 def test_redeclaring_keeps_values_and_the_rest_of_the_file():
@@ -52,10 +54,11 @@ def test_redeclaring_keeps_values_and_the_rest_of_the_file():
     config = table["tool"]["flwr"]["app"]["config"]
     assert (table["a"], table["c"]) == ({"b": 1}, {"d": 2})
     assert {key: value for key, value in config.items() if value} == {"out": "/x", "data.sites": 3}
-    assert set(KEYS) < set(config)
+    assert set(built_in_keys()) < set(config)
     assert redeclared(text) == text
     assert (
-        tomllib.loads(declarations({"x": 1, "x.y": 2}))["tool"]["flwr"]["app"]["config"]["x"] == 1
+        tomllib.loads(project("p", [], {"x": 1, "x.y": 2}))["tool"]["flwr"]["app"]["config"]["x"]
+        == 1
     )
 
 
@@ -66,21 +69,21 @@ def test_the_repositorys_bundle_holds_no_code_and_no_results():
 
 
 def test_a_new_project_runs_and_is_a_flower_app(tmp_path):
-    project = tmp_path / "2 My Study_"
-    init(project)
-    keys = read_config(project / "config.toml")
+    folder = tmp_path / "2 My Study_"
+    init(folder)
+    keys = read_config(folder / "config.toml")
     quick = {"rounds": 3, "workers": 1, "personalize": "none"}
-    run = bayesfed.run(keys | quick, project / "runs" / "first")
+    run = bayesfed.run(keys | quick, folder / "runs" / "first")
     assert run.summary["global"]["accuracy"] > 0.7
-    assert bundled(build_fab_from_disk(project)) == {"pyproject.toml", "config.toml", "task.py"}
-    assert request(project, 'rounds=2 out="/x"').given == keys | {"rounds": 2}
+    assert bundled(build_fab_from_disk(folder)) == {"pyproject.toml", "config.toml", "task.py"}
+    assert request(folder, 'rounds=2 out="/x"').given == keys | {"rounds": 2}
 
-    (project / "task.py").write_text("mine")
+    (folder / "task.py").write_text("mine")
     with pytest.raises(UserError, match="already has config"):
-        init(project)
-    assert (project / "task.py").read_text() == "mine"
+        init(folder)
+    assert (folder / "task.py").read_text() == "mine"
     with pytest.raises(UserError, match="cannot write a project"):
-        init(project / "task.py")
+        init(folder / "task.py")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,7 @@ def deployment(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("bayesfed.server.dispatcher._SUPERLINK_TICK_SECONDS", 0)
+    monkeypatch.setattr("bayesfed.transport.flower._SUPERLINK_TICK_SECONDS", 0)
 
 
 def test_resume_continues_on_new_nodes_with_no_other_key(deployment, tmp_path, monkeypatch):
@@ -118,11 +121,11 @@ def test_resume_continues_on_new_nodes_with_no_other_key(deployment, tmp_path, m
     keys, out = keys | {"method": "pfedbayes"}, tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("bayesfed.server.app._show_round", lambda line, rounds: 1 / 0)
-        hold(StandIn(app, nodes), Request(keys, out, resume=False))
+        run_request(StandIn(app, nodes), RunRequest(keys, out, resume=False))
     with pytest.raises(UserError, match="already holds a run"):
-        hold(StandIn(app, nodes), Request(keys, out, resume=False))
+        run_request(StandIn(app, nodes), RunRequest(keys, out, resume=False))
     grid = StandIn(app, nodes[::-1])
-    hold(grid, request(ROOT, f'out="{out}" resume=true'))
+    run_request(grid, request(ROOT, f'out="{out}" resume=true'))
     assert sum(message.metadata.message_type == "train" for message in grid.sent) == 2 * 3
     assert_same_posterior(out, bayesfed.run(keys, tmp_path / "local"))
 
@@ -142,17 +145,17 @@ def test_a_node_that_is_set_up_wrongly_is_named(change, cause, deployment, tmp_p
     keys, nodes = deployment
     nodes[1] |= change
     with pytest.raises(UserError, match=cause):
-        hold(StandIn(app, nodes), Request(keys, tmp_path / "out", False))
+        run_request(StandIn(app, nodes), RunRequest(keys, tmp_path / "out", False))
 
 
 def test_too_few_nodes_and_another_release_are_named(deployment, tmp_path, monkeypatch):
     keys, nodes = deployment
-    asked = Request(keys | {"roster": "s0,s1,s2"}, tmp_path / "out", False)
+    asked = RunRequest(keys | {"roster": "s0,s1,s2"}, tmp_path / "out", False)
     with pytest.raises(RunError, match=r"only 2 of 3 sites.*missing are \['s2'\]"):
-        hold(StandIn(app, nodes[:2]), asked)
+        run_request(StandIn(app, nodes[:2]), asked)
     monkeypatch.setattr(site, "PROTOCOL", 99)
     with pytest.raises(UserError, match="site 's0' cannot take part: it speaks protocol 99"):
-        hold(StandIn(app, nodes), asked)
+        run_request(StandIn(app, nodes), asked)
 
 
 def test_a_real_node_takes_no_path_from_the_run_config(deployment, tmp_path, caplog):
@@ -163,26 +166,39 @@ def test_a_real_node_takes_no_path_from_the_run_config(deployment, tmp_path, cap
         del node["data.path"]
     out = tmp_path / "out"
     with pytest.raises(UserError, match="site 's0' cannot take part"):
-        hold(StandIn(app, nodes, keys | {"out": str(out)}), Request(keys, out, False))
+        run_request(StandIn(app, nodes, keys | {"out": str(out)}), RunRequest(keys, out, False))
     assert "site 's0': data.source=table needs data.path" in caplog.text  # in its own log
 
 
 def test_a_simulation_with_too_few_nodes_says_how_many(deployment, tmp_path, monkeypatch):
     monkeypatch.setattr(flower, "is_simulated", lambda grid: True)
     with pytest.raises(UserError, match=r"'s2' has none: add .* num-supernodes=3"):
-        hold(StandIn(app, [{}, {}]), Request(deployment[0], tmp_path / "out", False))
+        run_request(StandIn(app, [{}, {}]), RunRequest(deployment[0], tmp_path / "out", False))
 
 
-def test_simulate_turns_flowers_traceback_back_into_our_error():
-    said = (
-        "Successfully started run 1\nSuccessfully installed simulation\nINFO: round 1/2\n"
-        "ERROR: Simulation raised an exception\nTraceback (most recent call last):\n"
-        "bayesfed.errors.RunError: round 2 needs 2 sites: continue with resume=true\n"
-    )
-    shown = []
-    with pytest.raises(RunError, match=r"^round 2 needs 2 sites: continue with --resume$"):
-        simulation._follow([sys.executable, "-c", f"print({said!r})"], os.environ, shown.append)
-    assert shown == ["INFO: round 1/2\n"]
+@pytest.mark.parametrize(
+    ("rounds", "kind", "cause"),
+    [(1, RunError, r"round 1 needs 2 sites.*continue with {}$"), (0, UserError, "rounds=0: it")],
+)
+def test_the_server_leaves_its_error_where_simulate_looks(
+    rounds, kind, cause, deployment, tmp_path
+):
+    def broken(message, context):
+        if message.metadata.message_type == "train":
+            raise OSError("the power is cut")
+        return app(message, context)
+
+    keys, nodes = deployment
+    grid, file = StandIn(broken, nodes), tmp_path / "failure.json"
+    grid.run.fab_id, grid.run.fab_version = "bayesfed/simulation", "0.1.0"
+    config = keys | {"rounds": rounds, "out": str(tmp_path / "first")}
+    with pytest.raises(kind, match="^" + cause.format("resume=true")):
+        main(grid, Context(0, 0, {}, RecordDict(), config))
+    config |= {"out": str(tmp_path / "second"), FAILURE: str(file)}
+    main(grid, Context(0, 0, {}, RecordDict(), config))
+    told = json.loads(file.read_text())
+    assert re.match(cause.format("--resume"), told["message"])
+    assert told["mistake"] == (kind is UserError)
 
 
 def test_simulate_gives_ray_the_file_that_keeps_it_from_calling_out(tmp_path, monkeypatch):

@@ -14,10 +14,10 @@ import torch
 
 import bayesfed
 from bayesfed.cli.init import init
+from bayesfed.settings.parts import METHODS
 from bayesfed.settings.reading import read_config
-from bayesfed.strategies.registry import METHODS
 from tests.namespaces import ROOT, Network
-from tests.support import QUICK, posterior
+from tests.support import QUICK, arguments, posterior
 
 pytestmark = [
     pytest.mark.system,
@@ -41,7 +41,9 @@ def assert_as_local(out, local):
     assert summary["global"] == pytest.approx(local.summary["global"])
 
 
-@pytest.mark.parametrize("method", METHODS if os.getenv("BAYESFED_EVERY_METHOD") else ["fedivon"])
+@pytest.mark.parametrize(
+    "method", METHODS.built_in if os.getenv("BAYESFED_EVERY_METHOD") else ["fedivon"]
+)
 def test_flwr_run_on_ten_nodes_gives_the_local_result(method, tmp_path):
     keys = {**QUICK, "method": method, "data.rows": 900, "data.split": "iid"}
     del keys["data.sites"]  # It follows the number of nodes.
@@ -80,3 +82,14 @@ def test_simulate_resumes_a_new_project_from_its_stored_keys(tmp_path):
     assert "resuming after round 1 of 3" in done.stderr
     assert "Results are in" in done.stdout
     assert_as_local(out, bayesfed.run(keys, tmp_path / "local"))
+
+
+def test_simulate_ends_with_the_servers_own_error_and_no_traceback(tmp_path):
+    words = ("simulate", *arguments(QUICK), "--out", tmp_path / "run")
+    with Network(tmp_path) as network:
+        host = network.host("host", bridged=False)
+        done = host.run("bayesfed", *words, "--federation-config", "num-supernodes=2", check=False)
+        network.assert_tidy()
+    assert done.returncode == 2
+    assert "the run has 3 sites and the simulation 2 nodes" in done.stderr
+    assert "Traceback" not in done.stderr
