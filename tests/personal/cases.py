@@ -1,15 +1,18 @@
 """Small federations, and ways to look inside a finished one."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.testing import assert_allclose
 from torch import nn
 
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.inference.saved import read_posterior
 from bayesfed.personalization.context import Candidate, PersonalizationContext
+from bayesfed.personalization.site import personalize
 from bayesfed.wire.jobs import PROTOCOL
 from bayesfed.wire.plan import Plan
 
@@ -26,6 +29,14 @@ SMALL = {
     "workers": 1,
     "threads": 1,
 }
+NOISE = 0.25
+EXACT = {
+    "data.test-fraction": 0,
+    "data.validation-fraction": 0,
+    "noise-variance": NOISE,
+    "prior-precision": 2.0,
+}
+"""With these a linear regression's posterior has a closed form."""
 
 
 def blobs():
@@ -99,3 +110,25 @@ def context(run, site, keys):
 
 def choices(run):
     return [entry["personalizer"] for entry in run.summary["sites"].values()]
+
+
+def design(x):
+    return np.c_[x, np.ones(len(x))]
+
+
+def updated(mean, covariance, x, y, weight=1.0):
+    """Bayes's rule for a linear regression whose rows each count `weight` times."""
+    x, precision = design(x), np.linalg.inv(covariance)
+    after = np.linalg.inv(precision + weight * x.T @ x / NOISE)
+    return after @ (precision @ mean + weight * x.T @ y / NOISE), after
+
+
+def assert_is(weights, truth):
+    assert_allclose(weights.gaussian.mean, truth[0], atol=1e-6)
+    assert_allclose(weights.gaussian.variance, truth[1], atol=1e-8)
+
+
+def personal(given, keys):
+    """The model that a site makes under further `keys`, and its context afterwards."""
+    found, after = personalize(replace(given, settings=given.settings.resolved(keys), notes=[]))
+    return found.model, after

@@ -12,27 +12,8 @@ from bayesfed.personalization import fitting
 from bayesfed.personalization.cavity import Terms, cavity
 from bayesfed.personalization.spread import offset_variances, site_sums, widened
 from bayesfed.posterior.gaussian import Gaussian, Natural
-from tests.personal.cases import SMALL, context, offset_tables, saved
+from tests.personal.cases import EXACT, SMALL, assert_is, context, offset_tables, saved, updated
 from tests.support import pooled_regression
-
-EXACT = {
-    "data.test-fraction": 0,
-    "data.validation-fraction": 0,
-    "noise-variance": 0.25,
-    "prior-precision": 2.0,
-}
-
-
-def updated(mean, covariance, x, y, weight=1.0):
-    x = np.c_[x, np.ones(len(x))]
-    precision = np.linalg.inv(covariance)
-    after = np.linalg.inv(precision + weight * x.T @ x / 0.25)
-    return after @ (precision @ mean + weight * x.T @ y / 0.25), after
-
-
-def assert_is(weights, truth):
-    assert_allclose(weights.gaussian.mean, truth[0], atol=1e-6)
-    assert_allclose(weights.gaussian.variance, truth[1], atol=1e-8)
 
 
 @pytest.mark.parametrize("beta", [0, 0.25])
