@@ -29,9 +29,11 @@ def test_only_a_trainable_head_travels(family, tmp_path):
     keys = {"data.source": f"{OWN}:three_digits", "model.kind": f"{OWN}:head", "family": family}
     run = bayesfed.run(QUICK | keys, tmp_path)
     assert run.summary["family"] == ("full" if family == "auto" else family)
-    assert {name.partition(".")[0] for name in posterior(run)} <= {"2", "covariance"}
-    frozen_bytes = 4 * (64 * 300 + 300 * 12)
-    assert run.metrics[-1]["bytes_received"] / 3 < frozen_bytes / 5
+    names = {f"2.{name}.{part}" for name in ("weight", "bias") for part in ("mean", "variance")}
+    assert posterior(run).keys() == names | ({"covariance"} if family == "auto" else set())
+    size = 3 * 13
+    head_bytes = 8 * (size + size**2) if family == "auto" else 8 * size
+    assert head_bytes < run.metrics[-1]["bytes_received"] / 3 < head_bytes + 1500
 
 
 def test_load_imports_no_factory_unasked_and_checks_the_one_named(tmp_path):
@@ -42,6 +44,10 @@ def test_load_imports_no_factory_unasked_and_checks_the_one_named(tmp_path):
         bayesfed.load(run)
     with pytest.raises(bayesfed.UserError, match="frozen weights"):
         bayesfed.load(run, factory=f"{OWN}:head_on_another_body")
+    assert bayesfed.load(run, factory=f"{OWN}:head").predict(np.ones((2, 8, 8))).sets.shape == (
+        2,
+        3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,18 +66,27 @@ def test_a_mistake_is_named_and_leaves_the_folder_free(keys, message, tmp_path):
     assert bayesfed.run(QUICK | {"rounds": 1}, tmp_path).summary["rounds"] == 1
 
 
-@pytest.mark.parametrize(("kind", "rows"), [("linear", 900), ("cnn", 90), ("resnet20", 90)])
-def test_built_in_models_train(kind, rows, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "rows", "weights"),
+    [("linear", 900, 650), ("cnn", 90, 21_386), ("resnet20", 90, 269_434)],
+)
+def test_built_in_models_train(kind, rows, weights, tmp_path):
     run = bayesfed.run(
         QUICK | {"model.kind": kind, "family": "diagonal", "data.rows": rows}, tmp_path
     )
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+    assert kind != "linear" or run.summary["global"]["accuracy"] > 0.7
+    assert sum(t.numel() for name, t in posterior(run).items() if name.endswith(".mean")) == weights
 
 
 def test_bfloat16_training_keeps_a_float32_posterior(tmp_path):
-    run = bayesfed.run(QUICK | {"autocast": True}, tmp_path)
+    run = bayesfed.run(QUICK | {"autocast": True}, tmp_path / "narrow")
     assert {tensor.dtype for tensor in posterior(run).values()} == {torch.float32}
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"]
+    wide = bayesfed.run(QUICK, tmp_path / "wide")
+    assert not torch.equal(posterior(run)["1.weight.mean"], posterior(wide)["1.weight.mean"])
+    assert run.summary["global"]["nll"] == pytest.approx(wide.summary["global"]["nll"], rel=0.02)
+    assert run.summary["global"]["accuracy"] > 0.4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -2,10 +2,12 @@
 
 import threading
 import time
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import Error
 
 import bayesfed
@@ -17,11 +19,13 @@ from bayesfed.server.checkpoint import Checkpoint
 from bayesfed.server.loop import run_server
 from bayesfed.wire import flower
 from bayesfed.wire.plan import CLOSE
+from bayesfed.wire.records import decode
 from tests.support import (
     QUICK,
     assert_same_posterior,
     linear_posterior,
     pooled_regression,
+    posterior,
     regression_sites,
 )
 from tests.survival.rig import (
@@ -41,6 +45,34 @@ LAST = NAMES[-1]
 
 def absences(run):
     return {line["round"]: line["absent"] for line in run.metrics if "absent" in line}
+
+
+def attendance(run):
+    return [(e["rounds_asked"], e["rounds_answered"]) for e in run.summary["sites"].values()]
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedivon"])
+def test_a_round_without_a_site_is_the_mean_of_the_others_by_their_rows(method, tmp_path):
+    keys, sites = regression_sites(tmp_path / "data")
+    own, sent = {"data.path": keys.pop("data.path")}, {}
+
+    def overheard(site, message, honest):
+        reply = honest(message)
+        if round_of(message) == 2:
+            sent[site] = decode(reply.content["arrays"])
+        return reply
+
+    faults = {site: partial(overheard, site) for site in sites} | {"s2": losing(lambda n: n == 2)}
+    keys |= {"method": method, "data.sites": 3, "rounds": 2}
+    run = deploy(tmp_path, keys, sites, faults, own)
+    assert absences(run) == {2: {"s2": "lost"}}
+    for name in ("1.weight", "1.bias"):
+        shares = [
+            rows / 230 / sent[site].get(f"{name}.variance", 1)
+            for site, rows in (("s0", 30), ("s1", 200))
+        ]
+        truth = sum(w * sent[s][f"{name}.mean"] for w, s in zip(shares, ("s0", "s1"), strict=True))
+        torch.testing.assert_close(posterior(run)[f"{name}.mean"], truth / sum(shares))
 
 
 @pytest.mark.parametrize("method", ["bayes-admm", "local"])
@@ -67,7 +99,8 @@ def test_a_late_reply_changes_nothing_at_the_server_or_the_site(method, tmp_path
             deployment.site(name, late if name == LAST else None)
         run = deployment.serve(keys, watch=lambda line: line["round"] == 2 and over.set())
     assert absences(run) == {2: {LAST: "it did not answer within 3600 s"}}
-    assert run.summary["sites"][LAST]["rounds_answered"] == 2
+    assert [line["sites"] for line in run.metrics] == [3, 2, 3]
+    assert attendance(run) == [(3, 3), (3, 3), (3, 2)]
     for name in NAMES:
         assert_same_posterior(tmp_path / "deaf/sites" / name, deployment.state(name))
 
@@ -85,6 +118,7 @@ def test_a_reply_to_an_earlier_round_is_not_counted_again(tmp_path):
     run = deploy(tmp_path / "stale", QUICK, NAMES, {LAST: repeating})
     assert absences(run) == {2: {LAST: "its reply was dropped: it answers round 1, not 2"}}
     lost = deploy(tmp_path / "lost", QUICK, NAMES, {LAST: losing(lambda number: number == 2)})
+    assert absences(lost) == {2: {LAST: "lost"}}
     assert_same_posterior(run, lost)
 
 
@@ -120,6 +154,7 @@ def test_sites_that_queue_for_a_worker_are_not_late(tmp_path, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     keys = QUICK | {"data.sites": 6, "data.split": "iid", "round-timeout": 100, "rounds": 1}
     assert bayesfed.run(keys, tmp_path).metrics[0]["sites"] == 6
+    assert clock == [240]
 
 
 def test_below_the_quorum_a_run_waits_and_stops_where_it_can_be_resumed(tmp_path, caplog):
@@ -141,7 +176,7 @@ def test_below_the_quorum_a_run_waits_and_stops_where_it_can_be_resumed(tmp_path
 def test_an_opening_that_lacks_sites_names_them(tmp_path):
     with (
         Deployment(tmp_path) as deployment,
-        pytest.raises(RunError, match=r"missing are \['a', 'b"),
+        pytest.raises(RunError, match=r"^only 0 of 2 sites.*missing are \['a', 'b'\]"),
     ):
         deployment.serve({"roster": "a,b", "quorum-wait": 0})
 
@@ -159,7 +194,9 @@ def test_a_site_that_joins_late_ends_in_the_pooled_posterior(tmp_path):
         deployment.site("s0")
         deployment.site("s1")
         run = deployment.serve(keys | {"data.sites": 2, "rounds": 25}, watch=arrive)
-    assert [run.metrics[k]["sites"] for k in (1, -1)] == [2, 3]
+    assert (rounds := attendance(run)[-1][0]) in range(1, 24)  # Its greeting takes a round or more.
+    assert [line["sites"] for line in run.metrics] == [2] * (25 - rounds) + [3] * rounds
+    assert attendance(run) == [(25, 25), (25, 25), (rounds, rounds)]
     for found, truth in zip(linear_posterior(run), pooled_regression(sites), strict=True):
         np.testing.assert_allclose(found, truth, rtol=0, atol=1e-5)
     assert (deployment.state("s2") / "posterior.safetensors").exists()
@@ -179,6 +216,9 @@ def test_a_site_that_misses_the_closing_gets_its_model_from_a_resume(tmp_path, c
                 deployment.site(name, fault if name == LAST else None)
             run = deployment.serve(QUICK, resume=resume)
         assert (deployment.state(LAST) / "posterior.safetensors").exists() == resume
-        assert ("absent" in run.summary["sites"][LAST]) != resume
+        reasons = [entry.get("absent") for entry in run.summary["sites"].values()]
+        assert reasons == [None, None, None if resume else "away"]
+        assert (f"to give ['{LAST}'] a model" in caplog.text) != resume
         away.clear()
-    assert f"to give ['{LAST}'] a model" in caplog.text
+        caplog.clear()
+    assert_same_posterior(deployment.state(LAST), bayesfed.run(QUICK, tmp_path / "calm"))

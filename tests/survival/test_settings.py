@@ -1,7 +1,10 @@
 """Whatever is given as settings, the outcome is valid settings or one clear error."""
 
+import json
+import re
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -59,3 +62,71 @@ def test_any_config_file_is_read_or_refused(tmp_path_factory, content):
 def test_any_roster_has_positive_limits_or_is_refused(text):
     with suppress(UserError):
         assert all(limit is None or limit > 0 for limit in read_roster(text).values())
+
+
+LIMITS = {
+    "rounds": ([1, 10**6], [0, 10**6 + 1, 1.5, True]),
+    "seed": ([0, 2**63 - 1], [-1, 2**63]),
+    "batch-size": ([1], [0, "auto"]),
+    "lr": ([1e-9, "auto"], [0, "nan", "1e999", "fast"]),
+    "fraction-train": ([0.01, 1], [0, 1.01]),
+    "coverage": ([0.01, 0.99], [0, 1]),
+    "data.test-fraction": ([0, 0.99], [-0.01, 1]),
+    "data.standardize": ([False], [2, "perhaps"]),
+    "data.shift": (["concept:3"], ["concept:0", "concept"]),
+    "model.hidden": (["8", "8, 4"], ["0", "8,", ""]),
+    "damping": ([0.01, 2], [0, 2.01]),
+    "fedprox.mu": ([0.5], [-0.5]),
+    "pfedbayes.rho": ([-15, 15], [-15.5, 15.5]),
+    "noise-variance": ([0.25], [0]),
+    "projection.lambda": ([0, 3], [-1]),
+    "prior.beta": ([0, 1e-6, 1e6], [1e-7, -1, 2e6]),
+    "finetune.epochs": ([1], [0]),
+    "method": (["fedavg"], ["fedsgd"]),
+}
+"""Values at the edges of a key's range, and values just beyond."""
+
+
+def assert_taken_in_every_spelling(key, value, tmp_path):
+    """From Python, a command line and a file; and no other key moves, but for an implied task."""
+    (file := tmp_path / "given.toml").write_text(f"{key} = {json.dumps(value)}")
+    expected = {name: known.default for name, known in KEYS.items()} | {key: value}
+    if key == "likelihood":
+        expected["data.task"] = {"categorical": "classification", "gaussian": "regression"}[value]
+    for keys in ({key: value}, gather([f"{key}={value}"]), gather([str(file)])):
+        assert parse(keys).keyed() == expected
+
+
+@pytest.mark.parametrize("key", LIMITS)
+def test_a_value_in_range_is_taken_and_one_beyond_is_refused(key, tmp_path):
+    good, bad = LIMITS[key]
+    for value in good:
+        assert_taken_in_every_spelling(key, value, tmp_path)
+    for value in bad:
+        with pytest.raises(UserError, match=f"^{re.escape(key)}="):
+            parse({key: value})
+
+
+def test_every_default_and_every_choice_is_taken(tmp_path):
+    for key, known in KEYS.items():
+        assert parse({key: known.default}).keyed()[key] == known.default
+        for choice in known.choices:
+            assert_taken_in_every_spelling(key, choice, tmp_path)
+
+
+def test_the_command_line_wins_over_the_file_and_a_later_word_over_an_earlier(tmp_path):
+    (file := tmp_path / "a.toml").write_text('rounds = 3\nseed = 4\n[data]\npath = "sub/x.csv"')
+    found = parse(gather([str(file), "rounds=5", "rounds=6"]))
+    assert (found.rounds, found.seed, found.data_path) == (6, 4, str(tmp_path / "sub/x.csv"))
+
+
+def test_an_unknown_key_is_refused_with_the_nearest():
+    with pytest.raises(UserError, match=r"^unknown key 'local_epochs'; the nearest is 'local-epo"):
+        parse({"local_epochs": 1})
+
+
+def test_a_roster_gives_its_sites_and_their_limits():
+    assert read_roster(" a = 500, b,") == {"a": 500, "b": None}
+    for text in ("a=0", "a=", "a=-1", "a,a"):
+        with pytest.raises(UserError, match=r"^roster: "):
+            read_roster(text)
