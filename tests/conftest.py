@@ -29,8 +29,10 @@ def call(monkeypatch, capsys):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """CI installs what the `system` tests need, so there a skip is a failure."""
+    """In CI a skip is a failure: of a `system` test, and of a `data` test if data is named."""
     report = yield
-    if report.skipped and os.environ.get("BAYESFED_NO_SKIP") and item.get_closest_marker("system"):
+    needed = ("system", "data") if os.environ.get("BAYESFED_DATA") else ("system",)
+    strict = os.environ.get("BAYESFED_NO_SKIP") and any(map(item.get_closest_marker, needed))
+    if report.skipped and strict:
         report.outcome, report.longrepr = "failed", f"it must not skip here: {report.longrepr}"
     return report

@@ -5,6 +5,7 @@ from examples.heart.run import prepare
 from tests.support import heart_folder
 
 
+@pytest.mark.data
 @pytest.mark.skipif(heart_folder() is None, reason="BAYESFED_DATA has no heart/ folder")
 def test_the_coefficients_are_those_of_pooled_monte_carlo(tmp_path, caplog):
     with caplog.at_level("WARNING", "bayesfed"):  # The benchmarks silence the log on import.
