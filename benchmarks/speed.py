@@ -1,10 +1,11 @@
 """What a round costs, against its baselines in the same run.
 
-    python -m benchmarks.speed [whole|empty|large|sites|half|start ...]
+    python -m benchmarks.speed [whole|command|empty|large|sites|half|start ...]
 
-`whole` is a run against FedAvg, `empty` a round with next to no work over gRPC, `large` a round of
-25 million weights over gRPC, `sites` the growth from 100 to 1,000 sites, `half` what the 16-bit
-encoding costs in accuracy, and `start` the command's own start. A step is in benchmarks/step.py.
+`whole` is a run's rounds against FedAvg's, and `command` all from its start to its report.
+`empty` is a round with next to no work over gRPC, `large` a round of 25 million weights over gRPC,
+`sites` the growth from 100 to 1,000 sites, `half` what the 16-bit encoding costs in accuracy, and
+`start` the command's own start. A step is in benchmarks/step.py.
 """
 
 import multiprocessing
@@ -86,6 +87,21 @@ def whole(given: Any) -> Iterator[tuple[str, str]]:
             seconds.append(sum(line["seconds"] for line in lines[1:]))
     ours, theirs = map(statistics.median, totals.values())
     yield "skew10, `bayes-admm` / `fedavg`", f"{ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}"
+
+
+def command(given: Any) -> Iterator[tuple[str, str]]:
+    """With the defaults, so that both score each round, personalise and write their reports."""
+    keys = harness.case("skew10", given.splits) | {"rounds": 5 if given.quick else 50}
+    totals: dict[str, list[float]] = {"bayes-admm": [], "fedavg": []}
+    for _ in range(1 if given.quick else 3):
+        for method, seconds in totals.items():
+            words = [f"{key}={value}" for key, value in (keys | {"method": method}).items()]
+            with tempfile.TemporaryDirectory() as out:
+                line = [sys.executable, "-m", "bayesfed", "run", *words, "--out", out]
+                ask = partial(subprocess.run, line, capture_output=True, check=True)
+                seconds.append(timeit.timeit(ask, number=1))
+    ours, theirs = map(statistics.median, totals.values())
+    yield "the same, start to report", f"{ours:.1f} s / {theirs:.1f} s = {ours / theirs:.2f}"
 
 
 def idle_site(address: str, name: str) -> None:
@@ -200,8 +216,8 @@ def sites(given: Any) -> Iterator[tuple[str, str]]:
 
 
 def start(given: Any) -> Iterator[tuple[str, str]]:
-    command = [sys.executable, "-m", "bayesfed", "--help"]
-    ask = partial(subprocess.run, command, capture_output=True, check=True)
+    line = [sys.executable, "-m", "bayesfed", "--help"]
+    ask = partial(subprocess.run, line, capture_output=True, check=True)
     yield "`bayesfed --help`", f"{statistics.median(timeit.repeat(ask, number=1)):.2f} s"
 
 
@@ -217,7 +233,7 @@ def half(given: Any) -> Iterator[tuple[str, str]]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (whole, empty, large, sites, half, start)}
+    parts = {part.__name__: part for part in (whole, command, empty, large, sites, half, start)}
     parser = harness.options(__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     given = parser.parse_args()

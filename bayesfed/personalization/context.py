@@ -109,7 +109,7 @@ class PersonalizationContext:
         return self.network.head_rows(self.train)[0]
 
     def with_select_rows(self) -> PersonalizationContext:
-        """The footing of a fit that needs no rows held back."""
+        """The context of a fit that needs no rows held back."""
         if not len(self.select):
             return self
         none = self.select.take(torch.arange(0))
