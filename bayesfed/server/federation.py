@@ -107,11 +107,12 @@ class Federation:
         # A site's true node changes as it comes and goes, so the method is given lasting ones.
         site_at = dict(enumerate(sorted(self.state.sites), FIRST_NODE_ID))
         method.nodes = {site: node for node, site in site_at.items()}
-        messages = method.configure_train(
-            number, self._arrays, ConfigRecord(), dispatcher.transport
-        )
-        asked = {site_at[message.metadata.dst_node_id]: message for message in messages}
-        absent, replies = self._exchange(dispatcher, title, asked)
+        with self.folder.checkpoint.sweeping():  # Before the method can store anything.
+            messages = method.configure_train(
+                number, self._arrays, ConfigRecord(), dispatcher.transport
+            )
+            asked = {site_at[message.metadata.dst_node_id]: message for message in messages}
+            absent, replies = self._exchange(dispatcher, title, asked)
         del messages, asked
         arrays, _ = method.aggregate_train(number, replies)
         self._arrays, line = arrays or self._arrays, method.round.figures
@@ -147,8 +148,7 @@ class Federation:
             return accepted
 
         dispatcher.bytes_sent = dispatcher.bytes_received = 0
-        with self.folder.checkpoint.sweeping():
-            absent = dispatcher.exchange(TRAIN, title, self.largest_first(asked), make, take)
+        absent = dispatcher.exchange(TRAIN, title, self.largest_first(asked), make, take)
         absent |= {site: f"its reply was dropped: {why}" for site, why in method.screen().items()}
         dispatcher.require(title, len(asked), absent)
         return absent, [replies[site] for site in sorted(replies)]

@@ -273,3 +273,18 @@ def test_each_variant_of_the_built_in_methods_learns_and_repeats(variant, tmp_pa
 def test_config_toml_repeats_the_run(tmp_path):
     first = bayesfed.run(QUICK, tmp_path / "a")
     assert_same_models(first, bayesfed.run(first.path / "config.toml", tmp_path / "b"))
+
+
+def test_what_a_method_stores_as_a_round_begins_is_not_swept_away(tmp_path):
+    """With no memory to spare it goes to the disk at once, as a large model's always does."""
+
+    class Early(METHODS.classes["fedavg"]):
+        def broadcast(self):
+            self.store["early"] = {"round": torch.tensor([self.round.number])}
+            return {}
+
+        def aggregate(self, sites):
+            assert self.store["early"]["round"] == self.round.number
+            return super().aggregate(sites)
+
+    bayesfed.run(SMALL | {"method": Early, "memory-budget": 0}, tmp_path, data=SITES)
