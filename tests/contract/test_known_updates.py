@@ -39,6 +39,11 @@ def assert_posterior(folder, truth):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-8)
 
 
+def assert_replies(replies, naturals):
+    for site, natural in naturals.items():
+        np.testing.assert_allclose(replies[site], np.vstack(moments(natural)), rtol=0, atol=1e-8)
+
+
 def line_at(weights):
     model = nn.Sequential(nn.Flatten(), nn.Linear(2, 1)).double()
     nn.utils.vector_to_parameters(torch.tensor(weights), model.parameters())
@@ -50,7 +55,7 @@ def watched(method):
     rounds, replies = [], {}
 
     def copied(*tensors):
-        return np.stack([tensor.double().numpy() for tensor in tensors])
+        return np.vstack([tensor.double().numpy() for tensor in tensors])
 
     class Watched(METHODS.classes[method]):
         def receive(self, site, reply):
@@ -129,12 +134,15 @@ def test_scaffold_takes_the_papers_steps(tmp_path):
 
 @pytest.mark.parametrize("weights", ["size", "equal"])
 def test_bayes_admm_takes_the_papers_steps(weights, tmp_path):
-    keys = {"penalty": 2.5, "damping": 0.6, "penalty-weights": weights}
+    """The penalties cancel in a conjugate model's global posterior, so the replies count too."""
+    method, rounds = watched("bayes-admm")
+    keys = {"method": method, "penalty": 2.5, "damping": 0.6, "penalty-weights": weights}
     run = bayesfed.run(EXACT | keys, tmp_path)
     rho = {site: 2.5 * (SHARES[site] if weights == "size" else 1 / 3) for site in LINES}
     consensus, duals = PRIOR, dict.fromkeys(LINES, 0)
-    for _ in range(3):
+    for replies, _ in rounds:
         local = {s: consensus + (EVIDENCE[s] - duals[s]) / rho[s] for s in LINES}
+        assert_replies(replies, local)
         duals = {s: duals[s] + 0.6 * rho[s] * (local[s] - consensus) for s in LINES}
         consensus = (PRIOR + sum(duals[s] + rho[s] * local[s] for s in LINES)) / (1 + 2.5)
     assert_posterior(run, moments(consensus))
@@ -170,7 +178,12 @@ def test_bayes_admm_stands_in_for_absent_sites_as_documented(recipe, tmp_path):
 
 @pytest.mark.parametrize(("keys", "damping"), [({}, 1 / 3), ({"damping": 0.5, "penalty": 7}, 0.5)])
 def test_pvi_takes_in_a_share_of_the_missing_evidence_each_round(keys, damping, tmp_path):
-    run = bayesfed.run(EXACT | {"method": "pvi"} | keys, tmp_path)
+    method, rounds = watched("pvi")
+    run = bayesfed.run(EXACT | {"method": method} | keys, tmp_path)
+    for done, (replies, _) in enumerate(rounds):
+        taken = 1 - (1 - damping) ** done
+        cavities = {s: PRIOR + taken * (sum(EVIDENCE.values()) - EVIDENCE[s]) for s in LINES}
+        assert_replies(replies, {s: cavities[s] + EVIDENCE[s] for s in LINES})
     assert_posterior(run, moments(PRIOR + (1 - (1 - damping) ** 3) * sum(EVIDENCE.values())))
 
 
