@@ -84,7 +84,7 @@ def cases() -> dict[str, dict[str, Any]]:
     }
 
 
-def _write_tables(folder: Path) -> None:
+def write_tables(folder: Path) -> None:
     import numpy as np
     import pandas as pd
 
@@ -158,7 +158,7 @@ def check_out(commit: str, folder: Path) -> Path:
 def differences(earlier: Path, pattern: str) -> dict[str, list[str]]:
     """For each case, what the tree `earlier` stored that this one does not. It may store more."""
     with tempfile.TemporaryDirectory() as scratch:
-        _write_tables(Path(scratch, "tables"))
+        write_tables(Path(scratch, "tables"))
         files = {earlier: Path(scratch, "before.json"), ROOT: Path(scratch, "after.json")}
         processes = [
             subprocess.Popen(
