@@ -132,4 +132,10 @@ class Method(FlowerStrategy):
 
     def combine(self, sites: Sequence[str]) -> Gaussian:
         result = self.aggregate(sites)
-        return Gaussian.point(result) if isinstance(result, Tensor) else result
+        result = Gaussian.point(result) if isinstance(result, Tensor) else result
+        if not isinstance(result, Gaussian) or result.mean.shape != (self.layout.size,):
+            raise UserError(
+                f"method={self.name}: aggregate must give a Gaussian or a flat tensor, of"
+                f" {self.layout.size:,} weights"
+            )
+        return result
