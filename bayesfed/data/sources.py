@@ -210,11 +210,13 @@ def open_source(settings: Settings) -> Source:
 
 def _from_factory(settings: Settings, factory: Any) -> Source:
     """A factory is given `site` and `path` if it has parameters of those names."""
+    given = arguments(settings, DATA_ARGS)
     if not callable(factory):
+        if given:
+            raise UserError(f"{DATA_ARGS}* are a factory's arguments, and this data is no function")
         with _calling(settings, ""):
             return _from_data(settings, factory)
     parameters = inspect.signature(factory).parameters
-    given = arguments(settings, DATA_ARGS)
     given |= {"path": settings.data_path} if "path" in parameters and settings.data_path else {}
     if "site" in parameters:
         return _by_site(
@@ -231,7 +233,8 @@ def _from_data(settings: Settings, data: Any) -> Source:
         return Partitioned(settings, *train_and_test(data, settings))
     if set(data) == {"train", "test"}:
         return Partitioned(settings, *train_and_test((data["train"], data["test"]), settings))
-    by_name = {str(site): own for site, own in data.items()}
+    if not (by_name := {str(site): own for site, own in data.items()}):
+        raise UserError("the data is a dict with no sites")
     if settings.data_sites not in (None, len(by_name)) and "data.source" in settings.objects:
         raise UserError(f"data.sites={settings.data_sites}, but the data has {len(by_name)}")
     return _by_site(settings, sorted(by_name), by_name.__getitem__)
