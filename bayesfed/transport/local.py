@@ -8,6 +8,7 @@ import queue
 import signal
 import socket
 import struct
+import sys
 import threading
 import warnings
 from collections import deque
@@ -45,6 +46,8 @@ class LocalTransport(Transport):
         if workers == 1:
             self._host = make_host()
             return
+        if getattr(main := sys.modules["__main__"], "__file__", "") == "<stdin>":
+            del main.__file__  # A spawned worker would try to run it, as it does a script.
         starter: Any = multiprocessing.get_context("fork" if fork else "spawn")
         pipes = []
         for _ in range(workers):
