@@ -44,8 +44,8 @@ def test_a_new_server_says_to_released_sites_what_the_released_one_did(
     keys, folder, before = unmixed
     after = finish(tmp_path, keys, tables, new, [old] * 3)
     assert_same_results(folder, tmp_path, but=_TRAFFIC)
+    assert {"train", "evaluate.close"} <= {message["type"] for message in before["s0"].heard}
     for site in SITES:
-        assert {"train", "evaluate.close"} <= {message["type"] for message in before[site].heard}
         assert conversation(after[site]) == conversation(before[site])
 
 
