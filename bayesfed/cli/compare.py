@@ -42,12 +42,19 @@ def compare(
     from bayesfed.cli.display import progress, show_table
     from bayesfed.names import folder_name
     from bayesfed.settings import gather, parse
+    from bayesfed.settings.reading import built_in_keys
 
     given = gather(keys or [])
     variants = _variants(methods or [_METHODS])
     numbers = _seeds(seeds, parse({"seed": given.get("seed", 0)}).seed)
+    declared = {label: _declared(own) for label, own in variants.items()}
+    outside = set().union(*declared.values()) - built_in_keys().keys()
+    shared = {
+        label: {key: value for key, value in given.items() if key in own or key not in outside}
+        for label, own in declared.items()
+    }
     plan = {
-        (label, out / folder_name(label) / f"seed-{seed}"): given | own | {"seed": seed}
+        (label, out / folder_name(label) / f"seed-{seed}"): shared[label] | own | {"seed": seed}
         for seed in numbers
         for label, own in variants.items()
     }
@@ -103,6 +110,14 @@ def _variants(options: list[str]) -> dict[str, dict[str, "Scalar"]]:
     if not variants:
         raise UserError("--methods names no method")
     return variants
+
+
+def _declared(own: dict[str, "Scalar"]) -> set[str]:
+    """The method's keys. Those of one from outside may be given once, though others lack them."""
+    from bayesfed.settings.parts import METHODS
+    from bayesfed.settings.reading import unchecked
+
+    return set(METHODS.named_by(unchecked(own)).Options.declared())
 
 
 def _seeds(text: str, first: int) -> list[int]:

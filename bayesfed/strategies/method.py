@@ -11,6 +11,7 @@ from torch import Tensor
 from bayesfed.errors import UserError
 from bayesfed.evaluation.diagnostics import CHECKS, Check
 from bayesfed.posterior.gaussian import Gaussian
+from bayesfed.posterior.weights import Weights
 from bayesfed.settings import Settings
 from bayesfed.strategies.flower import FlowerStrategy
 from bayesfed.strategies.site import SiteRound
@@ -122,13 +123,20 @@ class Method(FlowerStrategy):
         return site.fit_posterior(site.prior.natural(site.start.gaussian.mean, full))
 
     def answer(self, site: SiteRound) -> RecordDict:
-        fit = self.train(site)
+        if not isinstance(fit := self.train(site), Fit):
+            raise UserError(f"method={self.name}: train must return the Fit that the site gave it")
         return site.reply(fit, site.record(fit.weights) if self.shares_weights else None)
 
-    # The first release's names for two of the above, which a subclass may still override.
+    # The first release's names for some of the above, which a subclass may still use or override.
 
     def job(self, site: str) -> Job:
         return self.configure(site)
+
+    def standard_job(self, site: str, **fields: Any) -> Job:
+        return Method.configure(self, site, **fields)
+
+    def reply(self, site: str) -> Gaussian:
+        return Weights.from_packed(self.aggregator.reply(site)).gaussian
 
     def combine(self, sites: Sequence[str]) -> Gaussian:
         result = self.aggregate(sites)

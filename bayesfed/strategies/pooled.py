@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from bayesfed.posterior.gaussian import Gaussian
-from bayesfed.posterior.weights import Weights
 from bayesfed.strategies.method import Method
 from bayesfed.wire.jobs import Job
 
@@ -23,4 +22,4 @@ class Pooled(Method):
         return super().configure(site, scope="pooled", **fields)
 
     def aggregate(self, sites: Sequence[str]) -> Gaussian:
-        return Weights.from_packed(self.aggregator.reply(sites[0])).gaussian
+        return self.reply(sites[0])

@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
 from bayesfed.data.rows import Inputs, Rows
+from bayesfed.errors import UserError
 from bayesfed.evaluation.sampler import Sampler
 from bayesfed.evaluation.scoring import CURVE_SAMPLES, next_dispersion, score
 from bayesfed.likelihoods import Readout
@@ -83,7 +84,6 @@ class SiteRound(Exchange):
             last round that counted. What it holds afterwards is kept in turn.
     """
 
-    state: dict[str, Tensor]
     kept_dispersion: float
     own_dispersion: float | None = None
     """That of a personal model in `state`: as it was kept, and to keep in place of the job's."""
@@ -94,6 +94,10 @@ class SiteRound(Exchange):
         super().__init__(content, job, trainer.network.layout, prior)
         self.trainer, self.rows, self._held = trainer, rows, held
         self.start_is_trained = job.round > 1
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        raise UserError("a method that uses site.state must declare keeps_state = True")
 
     def _solve(self, start: Weights, factor: Natural) -> Fit:
         return self.trainer.variational(self.rows, self.job, start, factor)
