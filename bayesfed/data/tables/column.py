@@ -65,6 +65,8 @@ class Column:
     numbers: Floats
     codes: NDArray[np.int32]
     words: tuple[str, ...] = ()
+    padded: bool = False
+    """Whether a whole number of four digits or more was written with a leading zero."""
 
     @property
     def present(self) -> Mask:
@@ -125,7 +127,8 @@ def concatenate(parts: Sequence[Column]) -> Column:
         renumber = [index.setdefault(word, len(index)) for word in part.words]
         codes.append(np.array([*renumber, -1], dtype=np.int32)[part.codes])
     numbers = np.concatenate([part.numbers for part in parts])
-    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index))
+    padded = any(part.padded for part in parts)
+    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index), padded)
 
 
 def as_text(cells: pa.Array) -> pa.Array:
@@ -208,7 +211,14 @@ def parse(
             f"{origin.cell(huge[0], name)}: {value} is too large to compute with. Correct it, "
             f"or declare it with data.missing={quoted(f'{name}={value}')}."
         )
-    return Column(name, numbers, codes, tuple(words))
+    return Column(name, numbers, codes, tuple(words), _padded(cells))
+
+
+def _padded(cells: pa.Array) -> bool:
+    if _is_numeric(cells):
+        return False
+    text = as_text(cells)
+    return bool(_matches(text.filter(pc.starts_with(text, "0")), "[0-9]{4,}").any())
 
 
 def _number(text: str, decimal: str) -> float | None:
