@@ -3,7 +3,7 @@
 A site reads its file and describes its training rows. The server agrees one schema from all the
 descriptions, and each site encodes with it::
 
-    table = read_table(path, options)
+    table = screen(read_table(path, options), options)
     description = describe(table, options, training_rows)
     schema = agree({"a": description, ...}, options)
     x = schema.encode(conceal(table, options, training_rows))
@@ -19,6 +19,7 @@ from bayesfed.data.tables.description import TableDescription, conceal, describe
 from bayesfed.data.tables.inputs import InputBatch, read_inputs, read_numbers
 from bayesfed.data.tables.options import TableOptions
 from bayesfed.data.tables.schema import Feature, TableSchema
+from bayesfed.data.tables.screening import screen
 from bayesfed.data.tables.table import (
     Table,
     read_sites,
@@ -46,6 +47,7 @@ __all__ = [
     "read_numbers",
     "read_sites",
     "read_table",
+    "screen",
     "sites_from_frame",
     "strata",
     "table_from_frame",

@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from bayesfed.data.tables.advice import in_parts, pasteable
 from bayesfed.data.tables.column import GAPS_AMONG_NUMBERS
+from bayesfed.data.tables.comparison import (
+    PLAINLY_POSITIVE,
+    BySite,
+    compare_classes,
+    compare_labels,
+    compare_numbers,
+)
 from bayesfed.data.tables.description import OTHER, ColumnDescription, Moments, TableDescription
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
@@ -20,8 +28,7 @@ from bayesfed.data.tables.text import label_key, label_order, listed, name_key, 
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 
-BySite = Mapping[str, ColumnDescription]
-_PLAINLY_POSITIVE = {"1", "yes", "y", "true", "positive", "pos", "present"}
+_LEFT_OUT = " is left out: "
 
 
 def agree(
@@ -34,27 +41,52 @@ def agree(
     Numbers are standardised, and categories become centred indicators of unit height. Under an
     N(0, 1) prior a standard deviation of a number and a change of category are then each expected
     to move the output by about one, and a rare category is not blown up by its small deviation.
+
+    What looks wrong between the sites, and the columns that give no feature, are added to `found`.
     """
     if not descriptions:
         raise UserError("No site has described its table.")
     sites = dict(sorted(descriptions.items()))
     rows = sum(site.rows for site in sites.values())
     notes: list[str] = []
-    target = _target(sites, options, notes)
+    found = [] if found is None else found
+    target = _target(sites, options, notes, found)
+    idle: dict[str, list[str]] = {}
     features: list[Feature] = []
     levels: dict[str, list[str]] = {}
     for name, column in _match(sites).items():
-        own, categories = _features(name, column, rows, options.standardize, notes)
+        if unusable := _unusable(column):  # Those sites report it themselves.
+            why = f"it holds identifiers, free text or dates at {listed(unusable, 3)}"
+            notes.append(f"Column {quoted(name)}{_LEFT_OUT}{why}.")
+            continue
+        own, categories = _features(name, column, rows, options.standardize)
+        if not own:
+            notes.append(f"Column {quoted(name)}{_LEFT_OUT}{(why := _why_idle(column))}.")
+            idle.setdefault(why, []).append(name)
+            continue
         features += own
-        if own and categories:
+        if categories:
             levels[name] = categories
+            found += compare_labels(name, column)
+        else:
+            found += compare_numbers(name, _moments(column), options)
         if len(features) > MAX_FEATURES:
             raise UserError(
                 f"The columns up to {quoted(name)} make over {MAX_FEATURES:,} features, which is "
                 "the limit. Leave some out with data.drop."
             )
     if not features:
-        raise UserError(" ".join(["No column is left to predict from.", *notes[:8]]))
+        advice = "Name one that is an input in data.categorical, or in a data dictionary."
+        raise UserError(" ".join(["No column is left to predict from.", *notes[:8], advice]))
+    found += [
+        Diagnostic(
+            name="column-unused",
+            finding=f"Left out of the model, as {why}: {listed(names, len(names))}.",
+            advice=f"If that is right, {pasteable('data.drop', options.drop, names)} says so.",
+        )
+        for why in idle
+        for names in in_parts(idle[why])
+    ]
     return TableSchema(
         **target,
         features=features,
@@ -65,6 +97,11 @@ def agree(
         layouts=_layouts(options),
         notes=notes,
     )
+
+
+def remarks(schema: TableSchema) -> list[str]:
+    """The schema's notes, without those that a diagnostic has said."""
+    return [note for note in schema.notes if _LEFT_OUT not in note]
 
 
 def _match(sites: Mapping[str, TableDescription]) -> dict[str, BySite]:
@@ -93,14 +130,21 @@ def _unusable(column: BySite) -> list[str]:
     return [site for site, own in column.items() if own.kind in ("identifier", "date")]
 
 
+def _moments(column: BySite) -> dict[str, Moments]:
+    return {site: own.moments for site, own in column.items() if own.moments}
+
+
+def _why_idle(column: BySite) -> str:
+    if not any(own.covered for own in column.values()):
+        return "no site has enough values in it"
+    labels = {label for own in column.values() for label in own.counts}
+    return "all its categories are rare" if labels == {OTHER} else "it is constant"
+
+
 def _features(
-    name: str, column: BySite, rows: int, standardize: bool, notes: list[str]
+    name: str, column: BySite, rows: int, standardize: bool
 ) -> tuple[list[Feature], list[str]]:
     """A column's features, and its levels if it is categorical."""
-
-    def left_out(reason: str) -> tuple[list[Feature], list[str]]:
-        notes.append(f"Column {quoted(name)} is left out: {reason}.")
-        return [], []
 
     def indicator(title: str, kind: Literal["level", "missing"], level: str, p: float) -> Feature:
         offset = p if standardize else 0.0
@@ -108,9 +152,7 @@ def _features(
             name=title, column=name, kind=kind, level=level, offset=offset, scale=1.0, fill=p
         )
 
-    if unusable := _unusable(column):
-        return left_out(f"it holds identifiers, free text or dates at {listed(unusable, 3)}")
-    moments = {site: own.moments for site, own in column.items() if own.moments}
+    moments = _moments(column)
     features, levels = [], []
     if moments:
         for site, own in column.items():
@@ -128,20 +170,16 @@ def _features(
                     name=name, column=name, kind="number", offset=offset, scale=scale, fill=mean
                 )
             )
-        _compare_units(name, moments, notes)
     else:
-        counts = _merge(name, column, notes)
+        counts = _merge(name, column)
         covered, levels = sum(counts.values()), list(counts)
         if not covered:
-            return left_out("no site has enough values in it")
+            return [], []
         # Of two levels one indicator says all, and of one level none is needed.
         for level in levels if len(levels) > 2 else levels[1:]:
             features.append(indicator(f"{name} = {level}", "level", level, counts[level] / covered))
     if covered < rows:
         features.append(indicator(f"{name} missing", "missing", "", 1 - covered / rows))
-    if not features:
-        only_rare = levels == [OTHER]
-        return left_out("all its categories are rare" if only_rare else "it is constant")
     return features, levels
 
 
@@ -156,18 +194,7 @@ def _pool(parts: Iterable[Moments]) -> tuple[int, float, float]:
     return count, mean, deviation if deviation > 4 * math.ulp(mean) else 0.0
 
 
-def _compare_units(name: str, moments: Mapping[str, Moments], notes: list[str]) -> None:
-    low = min(moments, key=lambda site: moments[site].mean)
-    high = max(moments, key=lambda site: moments[site].mean)
-    spreads = [math.sqrt(moments[site].variance) for site in (low, high)]
-    if min(spreads) > 0 and moments[high].mean - moments[low].mean > 3 * sum(spreads):
-        notes.append(
-            f"Column {quoted(name)} averages {moments[low].mean:.4g} at {quoted(low)} but "
-            f"{moments[high].mean:.4g} at {quoted(high)}. Check that the units are the same."
-        )
-
-
-def _merge(name: str, column: BySite, notes: list[str]) -> dict[str, int]:
+def _merge(name: str, column: BySite) -> dict[str, int]:
     """All sites' categories in sorted order, each under its commonest spelling."""
     spellings: dict[str, Counter[str]] = {}
     for own in column.values():
@@ -178,22 +205,15 @@ def _merge(name: str, column: BySite, notes: list[str]) -> dict[str, int]:
             f"Column {quoted(name)} has {len(spellings):,} categories over all sites; "
             f"the limit is {MAX_CATEGORIES:,}."
         )
-    for site, own in column.items():
-        shared = any(
-            spellings[label_key(label)].total() > count for label, count in own.counts.items()
-        )
-        if len(own.counts) > 1 and len(spellings) > len(own.counts) and not shared:
-            notes.append(
-                f"Column {quoted(name)} has {listed(own.counts, 4)} at {quoted(site)} and at no "
-                "other site. Check that the sites code it alike."
-            )
-            break
     merged = {counts.most_common(1)[0][0]: counts.total() for counts in spellings.values()}
     return {label: merged[label] for label in sorted(merged, key=label_order)}
 
 
 def _target(
-    sites: Mapping[str, TableDescription], options: TableOptions, notes: list[str]
+    sites: Mapping[str, TableDescription],
+    options: TableOptions,
+    notes: list[str],
+    found: list[Diagnostic],
 ) -> dict[str, Any]:
     """The schema's fields that concern the target."""
     first_site, first = next(iter(sites.items()))
@@ -215,14 +235,15 @@ def _target(
     column = {site: own.target for site, own in sites.items()}
     fields: dict[str, Any] = {"task": task, "target": name, "classes": [], "class_counts": []}
     if task == "classification":
+        found += compare_classes(name, column, {s: own.rows for s, own in sites.items()}, options)
         counts = _sides(name, sites, options) if options.positive else _classes(name, sites, notes)
         return fields | {"classes": list(counts), "class_counts": list(counts.values())}
 
-    moments = {site: own.moments for site, own in column.items() if own.moments}
+    moments = _moments(column)
     _, mean, deviation = _pool(moments.values()) if moments else (0, 0.0, 0.0)
     if not deviation:
         raise UserError(f"The target {quoted(name)} is constant, or no site has enough values.")
-    _compare_units(name, moments, notes)
+    found += compare_numbers(name, moments, options)
     if options.task == "auto":
         notes.append(f"The target {quoted(name)} is taken for an amount, not classes (data.task).")
     return fields | (
@@ -231,7 +252,7 @@ def _target(
 
 
 def _classes(name: str, sites: Mapping[str, TableDescription], notes: list[str]) -> dict[str, int]:
-    counts = _merge(name, {site: own.target for site, own in sites.items()}, notes)
+    counts = _merge(name, {site: own.target for site, own in sites.items()})
     if len(counts) < 2:
         raise UserError(
             f"The target {quoted(name)} needs two classes, but the sites name "
@@ -244,7 +265,7 @@ def _classes(name: str, sites: Mapping[str, TableDescription], notes: list[str])
         if len(unnamed) == 1:
             counts[unnamed[0]] += own.rows - own.target.covered
     last = list(counts)[-1]
-    if len(counts) == 2 and label_key(last) not in _PLAINLY_POSITIVE:
+    if len(counts) == 2 and label_key(last) not in PLAINLY_POSITIVE:
         notes.append(f"{quoted(last)} is taken for the positive class (data.positive).")
     return counts
 
@@ -255,7 +276,7 @@ def _sides(
     """The two classes of `data.positive`, under the users' own labels if there are just two."""
     rows = sum(own.rows for own in sites.values())
     positives = sum(own.positives or 0 for own in sites.values())
-    labels = _merge(name, {site: own.target for site, own in sites.items()}, [])
+    labels = _merge(name, {site: own.target for site, own in sites.items()})
     if positives in (0, rows):
         raise UserError(
             f"data.positive={options.positive} matches {'every' if positives else 'no'} value of "

@@ -19,7 +19,7 @@ from bayesfed.data.tables.options import (
     positive_test,
 )
 from bayesfed.data.tables.table import Table, indices
-from bayesfed.data.tables.text import label_key, label_order, listed, name_key, quoted
+from bayesfed.data.tables.text import label_key, label_order, name_key, quoted
 from bayesfed.errors import UserError
 
 OTHER = "(other)"
@@ -76,6 +76,10 @@ class TableDescription(Record):
     def task(self) -> Task:
         return "regression" if self.target.kind == "number" else "classification"
 
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {column.name: column.kind for column in self.columns}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         columns = [self.target, *self.columns]
@@ -97,7 +101,7 @@ def conceal(table: Table, options: TableOptions, rows: ArrayLike) -> Table:
     itself so rare, those rows join the commonest category: any encoding of their own, even all
     zeros, could be solved for in X'X. Likewise a few numbers in an empty column are dropped, a few
     gaps in a full one take its mean, and a few exceptions in a constant one take the constant.
-    Rows outside `rows` stay as they are. The result's notes say which columns changed.
+    Rows outside `rows` stay as they are, and a column that needs no change is the same object.
     """
     chosen = indices(rows)
     people = _People(table, chosen, options.min_category_count)
@@ -107,14 +111,7 @@ def conceal(table: Table, options: TableOptions, rows: ArrayLike) -> Table:
         )
         for key, column in table.columns.items()
     }
-    notes = list(table.notes)
-    if changed := [own.name for key, own in columns.items() if own is not table.columns[key]]:
-        notes.append(
-            f"{table.origin.file}: in {listed(changed)}, values or gaps too rare to hide an "
-            f"individual are merged for training (data.min-category-count="
-            f"{options.min_category_count})."
-        )
-    return replace(table, columns=columns, notes=notes)
+    return replace(table, columns=columns)
 
 
 def describe(table: Table, options: TableOptions, rows: ArrayLike) -> TableDescription:

@@ -6,7 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from bayesfed.data.tables.column import Column, Floats, Origin
+from bayesfed.data.tables.column import Column, Origin
+from bayesfed.data.tables.identifiers import (
+    Unusable,
+    among_numbers,
+    among_words,
+    are_codes,
+    named_as_identifier,
+)
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
     MAX_TEXT,
@@ -21,44 +28,20 @@ from bayesfed.errors import UserError
 Kind = Literal["number", "category", "identifier", "date"]
 Task = Literal["classification", "regression"]
 
-_IDENTIFIER_NAME = re.compile(
-    r"(.*[ _.-])?(id|uuid|mrn|ssn|identifier)|id[ _.-].*|unnamed: \d+|e-?mail"
-    r"|(patient|subject|person|participant|record|case|row)[ _.-]?(id|no\.?|nr|number|name)?"
-    r"|(first|last|full|sur)?[ _.-]?name"
-)
-_DATE_NAME = re.compile(r"(?<!to )\b(date|datetime|timestamp|dob|birthdate|datum|fecha)\b")
-# A spreadsheet's days since 1900, YYYYMMDD, and seconds or milliseconds since 1970.
-_DATE_NUMBERS = ((7_000, 73_000), (19_000_101, 21_001_231), (1e8, 4e9), (1e11, 4e12))
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
-    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{2,4}}|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}"
-    rf"|{_MONTH} \d\d?,? \d{{4}})([ t,].*)?"
-)
 _AMOUNT = re.compile(r"[-+]?[$€£¥] ?-?[\d.,]+|[-+]?\d[\d., ]*(?:[%$€£¥°]\w?| [^\d\s]+|[a-zμ]{1,4})")
 _SAMPLE = 200  # Labels enough to tell a majority, in a column that may have millions.
+_FEW_LABELS = 10  # Doses or grades. A measurement has more different values.
 
 
 def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> tuple[Column, Kind]:
-    """Decide an input's kind. `declared` says that `data.categorical` names it."""
+    """Decide an input's kind. `declared` says that `data.categorical` names it.
+
+    The cells of an identifier or a date are forgotten here, so that nothing can send them.
+    """
     where = origin.column(column.name)
-    words = fold(re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", column.name))
-    named_as_id = any(map(_IDENTIFIER_NAME.fullmatch, (fold(column.name), words)))
-    dates = f"{where} holds dates and is left out. To use it, turn it into a number such as an age."
-    advice = "Name it in data.id-column, data.group or data.drop"
     if not declared and _is_numbers(column):
-        values = column.numbers[~np.isnan(column.numbers)]
-        if _DATE_NAME.search(words) and _could_be_dates(values):
-            notes.append(dates)
-            return _blank(column), "date"
-        whole = len(values) > 10 and bool((values == np.round(values)).all())
-        distinct = len(np.unique(values)) if whole else 0
-        if named_as_id and distinct > 10:
-            notes.append(f"{where} looks like an identifier and is left out. {advice}.")
-            return _blank(column), "identifier"
-        if distinct == len(values) > 20 and (
-            np.ptp(values) < distinct or (np.diff(values) > 0).all() or values.min() >= 1e6
-        ):
-            notes.append(f"{where} is used as a number, but may be an ID. {advice}.")
+        if unusable := _unusable_numbers(column):
+            return _blank(column), unusable
         column.require_numbers(origin, f", or list {quoted(column.name)} in data.categorical")
         return _without_words(column), "number"
 
@@ -68,10 +51,9 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
             raise UserError(
                 f"{where} has {len(labels):,} categories; the limit is {MAX_CATEGORIES:,}."
             )
-    elif _mostly(_DATE, labels):
-        notes.append(dates)
-        return _blank(column), "date"
-    elif len(labels) > 10 and not named_as_id and _mostly(_AMOUNT, labels):
+    elif unusable := among_words(column.name, labels):
+        return _blank(column), unusable
+    elif len(labels) > _FEW_LABELS and look_like_amounts(labels):
         row = np.argmax(column.codes >= 0)
         raise UserError(
             f"{origin.cell(row, column.name)}: {quoted(column.words[column.codes[row]])} looks "
@@ -80,20 +62,10 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
         )
     elif (
         len(labels) > MAX_CATEGORIES
-        or len(labels) > max(20, (codes >= 0).sum() / 2)
-        or (named_as_id and len(labels) > 2)
+        or len(labels) > max(2 * _FEW_LABELS, (codes >= 0).sum() / 2)
         or max(map(len, labels)) > MAX_TEXT
     ):
-        notes.append(
-            f"{where} looks like an identifier or free text ({len(labels):,} different values) "
-            f"and is left out. {advice}, or in data.categorical to use it."
-        )
         return _blank(column), "identifier"
-    elif _mostly(_AMOUNT, labels):
-        notes.append(
-            f"{where}: values such as {quoted(labels[-1])} are used as categories, not as amounts. "
-            "Remove the units, or list the column in data.categorical."
-        )
     _check_labels(column, labels, where, notes)
     return column, "category"
 
@@ -151,13 +123,18 @@ def _is_numbers(column: Column) -> bool:
     return len(numbers) >= len(stray) or len(np.unique(numbers)) > min(len(np.unique(stray)), 10)
 
 
-def _could_be_dates(values: Floats) -> bool:
-    return bool(len(values)) and any(low < np.median(values) < high for low, high in _DATE_NUMBERS)
+def _unusable_numbers(column: Column) -> Unusable | None:
+    """Among codes, some are bound to read as numbers: 02139 beside SW1A 1AA, or 41e305."""
+    stray = [column.words[code] for code in np.unique(column.codes[column.stray_words()])]
+    if are_codes(stray) or (len(stray) > 2 and named_as_identifier(column.name)):
+        return "identifier"
+    return among_numbers(column.name, column.numbers[np.isfinite(column.numbers)], column.padded)
 
 
-def _mostly(pattern: re.Pattern[str], labels: list[str]) -> bool:
+def look_like_amounts(labels: list[str]) -> bool:
+    """Whether most labels are numbers with a unit."""
     sample = labels[:: len(labels) // _SAMPLE + 1]
-    return 2 * sum(bool(pattern.fullmatch(fold(label))) for label in sample) > len(sample)
+    return 2 * sum(bool(_AMOUNT.fullmatch(fold(label))) for label in sample) > len(sample)
 
 
 def _check_labels(column: Column, labels: list[str], where: str, notes: list[str]) -> None:

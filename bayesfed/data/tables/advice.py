@@ -1,0 +1,44 @@
+"""Wording that findings share: keys that can be pasted, and lists that fit a diagnostic."""
+
+import csv
+import io
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from bayesfed.data.tables.options import split
+
+Item = TypeVar("Item")
+
+_ROOM = 800
+"""Characters of items in one diagnostic. Its advice may hold them twice, and has 2,000."""
+
+
+def pasteable(key: str, given: str, items: Iterable[str]) -> str:
+    """One shell word that sets a list `key` to what is `given` already and the `items`."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(dict.fromkeys([*split(given), *items]))
+    value = line.getvalue()
+    if value[0] == value[-1] and value[0] in "\"'":  # The command line takes off one pair.
+        value = f'"{value}"'
+    word = shlex.quote(f"{key}={value}")
+    return word if len(word) <= _ROOM + 100 else key  # Half a list would be worse than none.
+
+
+def in_parts(items: Sequence[Item], text: Callable[[Item], str] = str) -> Iterator[list[Item]]:
+    """The items in as few runs as will each fit one diagnostic."""
+    part: list[Item] = []
+    size = 0
+    for item in items:
+        length = len(text(item)) + len("'', ")
+        if part and size + length > _ROOM:
+            yield part
+            part, size = [], 0
+        part.append(item)
+        size += length
+    if part:
+        yield part
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
