@@ -50,6 +50,9 @@ class TableSamples:
     table: tables.Table
     options: tables.TableOptions
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "table", tables.screen(self.table, self.options))
+
     @property
     def groups(self) -> Index | None:
         return self.table.groups
