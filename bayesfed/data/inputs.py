@@ -41,10 +41,15 @@ class Encoder:
     def batch_rows(self) -> int:
         return max(1, min(_BATCH_ROWS, _BATCH_VALUES // math.prod(self.schema.input_shape)))
 
-    def batches(self, x: Any, notes: list[str]) -> Iterator[Inputs]:
-        """Encode an array, a tensor, a dict of them or a DataFrame, never all at once."""
+    def batches(
+        self, x: Any, notes: list[str], strange: list[str] | None = None
+    ) -> Iterator[Inputs]:
+        """Encode an array, a tensor, a dict of them or a DataFrame, never all at once.
+
+        With each batch of a table, `strange` gains what only the raw cells of its rows show.
+        """
         if self.schema.table is not None:
-            yield from self._table_batches(x, self.schema.table, notes)
+            yield from self._table_batches(x, self.schema.table, notes, strange)
             return
         named = {k: _array(v) for k, v in x.items()} if isinstance(x, Mapping) else None
         arrays = [self._with_rows(_array(x))] if named is None else list(named.values())
@@ -59,7 +64,7 @@ class Encoder:
                 yield _bounded(dict(zip(named, values, strict=True)), start)
 
     def file_batches(
-        self, file: Path, settings: Settings, notes: list[str]
+        self, file: Path, settings: Settings, notes: list[str], strange: list[str] | None = None
     ) -> Iterator[tuple[Inputs, list[str] | None]]:
         """A table, .npy or IDX file, with each batch's ids. Warnings are added to `notes`."""
         table, options, start = self.schema.table, table_options(settings), 0
@@ -68,12 +73,14 @@ class Encoder:
             if not array.ndim or not array.size:
                 raise UserError(f"{file} holds no rows")
             try:
-                yield from ((inputs, None) for inputs in self.batches(array, notes))
+                yield from ((inputs, None) for inputs in self.batches(array, notes, strange))
             except UserError as error:
                 raise UserError(f"{file}: {error}") from None
         elif table is not None:
             for batch in tables.read_inputs(file, table, options):
                 notes += batch.notes
+                if strange is not None:
+                    strange += batch.strange
                 yield _bounded(torch.from_numpy(batch.features), start), batch.ids
                 start += len(batch.features)
         else:
@@ -85,10 +92,11 @@ class Encoder:
                 start += len(numbers)
 
     def _table_batches(
-        self, x: Any, table: tables.TableSchema, notes: list[str]
+        self, x: Any, table: tables.TableSchema, notes: list[str], strange: list[str] | None
     ) -> Iterator[Inputs]:
         import pandas as pd
 
+        labelled = isinstance(x, pd.DataFrame) and set(table.inputs) <= set(map(str, x.columns))
         x = x.detach().cpu().numpy() if isinstance(x, Tensor) else x
         try:
             if isinstance(x, Mapping | pd.Series):
@@ -100,11 +108,13 @@ class Encoder:
                     frame = frame.T
         except (TypeError, ValueError) as error:
             raise UserError(f"the inputs are not a table: {error}") from None
-        if list(frame.columns) == list(range(frame.shape[1])):
+        # Pandas's 0, 1, 2, ... are names too, if the model was trained on them.
+        if not labelled and list(frame.columns) == list(range(frame.shape[1])):
             frame = frame.set_axis(_positional(table, frame.shape[1]), axis="columns")
             notes.append(f"columns with no names are taken as {listed(frame.columns, 30)}")
         for start in range(0, len(frame), self.batch_rows):
-            encoded = table.encode_frame(frame.iloc[start : start + self.batch_rows], start, notes)
+            rows = frame.iloc[start : start + self.batch_rows]
+            encoded = table.encode_frame(rows, start, notes, strange)
             yield _bounded(torch.from_numpy(encoded), start)
 
     def _with_rows(self, array: NDArray[Any] | Tensor) -> NDArray[Any] | Tensor:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ from bayesfed.errors import UserError
 from bayesfed.evaluation import conformal
 from bayesfed.evaluation.sampler import Sampler
 from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
+from bayesfed.inference.strange import UNLIKE, TrainingRange
 from bayesfed.models.devices import choose_device
 from bayesfed.models.network import Network
 from bayesfed.names import folder_name
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("bayesfed")
 
+_SITES_SHOWN = 12
+"""A line or two of names. Each is read from its model's file."""
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
@@ -43,6 +49,7 @@ class Prediction:
 
     Classes fill `probabilities`, `entropy` and `sets`; `epistemic` is then in nats. A regression
     fills `std`, `low` and `high`, all in the target's own units, as `epistemic` then is.
+    `strange` says why a row is unlike the training rows, and is empty text for the others.
     """
 
     prediction: NDArray[Any]
@@ -54,6 +61,7 @@ class Prediction:
     std: NDArray[np.float64] | None = None
     low: NDArray[np.float64] | None = None
     high: NDArray[np.float64] | None = None
+    strange: NDArray[np.object_] | None = None
 
     def __len__(self) -> int:
         return len(self.prediction)
@@ -62,15 +70,21 @@ class Prediction:
         return self.columns()[column]
 
     def columns(self) -> dict[str, NDArray[Any]]:
+        return self._figures() | ({} if self.strange is None else {"strange": self.strange})
+
+    def _figures(self) -> dict[str, NDArray[Any]]:
         if self.probabilities is None or self.sets is None:
             return {n: getattr(self, n) for n in ("prediction", "std", "epistemic", "low", "high")}
         names = np.array(self.classes, dtype=object)
+        members = names
+        if any("|" in name for name in self.classes):
+            members = np.array([re.sub(r"[|\\]", r"\\\g<0>", name) for name in names], dtype=object)
         return {
             "prediction": self.prediction,
             **{f"p_{name}": p for name, p in zip(names, self.probabilities.T, strict=True)},
             "entropy": np.asarray(self.entropy),
             "epistemic": self.epistemic,
-            "set": np.array(["|".join(names[members]) for members in self.sets], dtype=object),
+            "set": np.array(["|".join(members[chosen]) for chosen in self.sets], dtype=object),
         }
 
     def to_frame(self) -> pd.DataFrame:
@@ -87,6 +101,7 @@ class Model:
         self._settings = Settings.of(card.settings)
         self._warned: set[str] = set()
         self._encoder = Encoder(card.data, self._settings.model_kind == OWN)
+        self._range = TrainingRange(card)
         if not self._encoder.own_model and network.device.type == "cpu":
             # Rounding differs with a batch's size, and float64 keeps it out of the printed digits.
             self._network = Network(network.module.double(), network.schema, network.likelihood)
@@ -113,7 +128,10 @@ class Model:
         What `bayesfed predict` would warn of is logged, once for the model.
         """
         notes = list(filter(None, [self.calibration_note(coverage)]))
-        prediction = self._predict(self._encoder.batches(x, notes), coverage)
+        strange: list[str] = []
+        prediction = self._predict(self._encoder.batches(x, notes, strange), coverage, strange)
+        if any(prediction["strange"]):
+            notes.append(f"some rows are {UNLIKE}")
         for note in notes:
             if note not in self._warned:
                 self._warned.add(note)
@@ -124,8 +142,9 @@ class Model:
         self, file: Path, conventions: Settings, coverage: float | None, notes: list[str]
     ) -> Iterator[tuple[Prediction, list[str] | None]]:
         """Predictions and ids, a batch at a time. The reader's warnings are added to `notes`."""
-        for inputs, ids in self._encoder.file_batches(file, conventions, notes):
-            yield self._predict([inputs], coverage), ids
+        strange: list[str] = []
+        for inputs, ids in self._encoder.file_batches(file, conventions, notes, strange):
+            yield self._predict([inputs], coverage, strange), ids
 
     def encode(self, x: Any) -> Inputs:
         """Raw inputs as `module()` takes them."""
@@ -134,10 +153,18 @@ class Model:
         dtype = self._network.dtype if self._encoder.own_model else torch.float32
         return each(concatenate(batches), lambda t: t.to(dtype) if t.is_floating_point() else t)
 
-    def _predict(self, batches: Iterable[Inputs], coverage: float | None) -> Prediction:
+    def _predict(
+        self, batches: Iterable[Inputs], coverage: float | None, strange: list[str]
+    ) -> Prediction:
+        """`strange` has what the encoder says of the rows of each batch as it gives it."""
         sampler = Sampler(self._network, self._weights, self._settings.samples, self._settings.seed)
         coverage = self._coverage(coverage)
-        blocks = [self._block(sampler, b, coverage) for x in batches for b in sampler.blocks(x)]
+        blocks, reasons = [], []
+        for inputs in batches:
+            both = zip_longest(self._range.reasons(inputs), strange, fillvalue="")
+            reasons += [f"{far}; {rest}" if far and rest else far or rest for far, rest in both]
+            strange.clear()
+            blocks += [self._block(sampler, block, coverage) for block in sampler.blocks(inputs)]
         if not blocks:
             raise UserError("there are no rows to predict")
         joined: dict[str, Any] = {
@@ -145,7 +172,7 @@ class Model:
             for f in fields(Prediction)
             if isinstance(getattr(blocks[0], f.name), np.ndarray)
         }
-        return Prediction(classes=self.classes, **joined)
+        return Prediction(classes=self.classes, strange=np.array(reasons, dtype=object), **joined)
 
     def _block(self, sampler: Sampler, inputs: Inputs, coverage: float) -> Prediction:
         limit = conformal.threshold(self.card.calibration, coverage)
@@ -196,8 +223,10 @@ def site_folder(folder: Path, site: str) -> Path:
         return inside
     if (folder / POSTERIOR).exists() and read_posterior(folder / POSTERIOR)[2].site == site:
         return folder
-    known = sorted(path.parent.name for path in folder.glob(f"sites/*/{POSTERIOR}"))
-    hint = f"it has {', '.join(known[:12])}" if known else "give that site's --state folder"
+    files = sorted(folder.glob(f"sites/*/{POSTERIOR}"))
+    known = [repr(read_posterior(file)[2].site) for file in files[:_SITES_SHOWN]]
+    more = f" and {len(files) - len(known):,} more" if len(files) > len(known) else ""
+    hint = f"it has {', '.join(known)}{more}" if known else "give that site's --state folder"
     raise UserError(f"{folder} has no model for the site {site!r}; {hint}")
 
 

@@ -30,6 +30,15 @@ RESULT = "choice.json"
 SITE_FILES = (POSTERIOR, SUMMARY, DETAILS, REPORT, GLOBAL, LOCAL, ALONE, RESULT)
 
 
+class Usual(BaseModel):
+    """The training mean and deviation of each feature or channel, as the model takes it."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    mean: list[float]
+    deviation: list[float]
+
+
 class Card(BaseModel):
     """It names no path, no code and, for the global model, no site."""
 
@@ -51,6 +60,8 @@ class Card(BaseModel):
     """How many of them were this site's."""
     offset_variances: list[float] = []
     """For `hierarchical`: how much each parameter tensor varies between sites."""
+    usual: Usual | None = None
+    """Only under `data.standardize=false`. Otherwise the means are 0 and the deviations 1."""
 
 
 def write_posterior(path: Path, weights: Weights, layout: Layout, card: Card) -> None:

@@ -23,6 +23,8 @@ class InputBatch:
     features: Floats
     ids: list[str] | None
     notes: list[str]
+    strange: list[str]
+    """For each row, why too little of it is known, or nothing."""
 
 
 def read_inputs(
@@ -43,9 +45,10 @@ def read_inputs(
             sheet.notes.append(f"{path} has no column {quoted(schema.id_column)} (data.id-column).")
         said = 0
         for chunk in _batches(sheet, min(batch_rows, _ENCODED_CELLS // len(schema.features))):
-            features = schema.encode_chunk(sheet, chunk)
+            strange: list[str] = []
+            features = schema.encode_chunk(sheet, chunk, strange)
             ids = None if id_at is None else as_text(chunk.cells[id_at]).to_pylist()
-            yield InputBatch(features, ids, sheet.notes[said:])
+            yield InputBatch(features, ids, sheet.notes[said:], strange)
             said = len(sheet.notes)
 
 

@@ -79,7 +79,7 @@ class TableSchema(Record):
                 f"data.drop; {quoted(widest)} makes the most features."
             )
         columns = {name: table.columns[name_key(name)] for name in self.inputs}
-        return self._encode(columns, table.origin, [])
+        return self._encode(columns, table.origin, [], None)
 
     def encode_target(self, table: Table) -> Ints | Floats:
         """Each row's class index, or its amount."""
@@ -102,36 +102,52 @@ class TableSchema(Record):
         return classes
 
     def encode_frame(
-        self, frame: "pd.DataFrame", first_row: int = 0, notes: list[str] | None = None
+        self,
+        frame: "pd.DataFrame",
+        first_row: int = 0,
+        notes: list[str] | None = None,
+        strange: list[str] | None = None,
     ) -> Floats:
         """A DataFrame's inputs as [rows, features], read by the same rules as a file's."""
         names = stored_names(frame.columns, self.layouts)
         chunk = frame_chunk(frame, "The DataFrame", first_row)
         sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
-        return self.encode_chunk(sheet, chunk)
+        return self.encode_chunk(sheet, chunk, strange)
 
-    def encode_chunk(self, sheet: Sheet, chunk: Chunk) -> Floats:
-        """Encode rows straight from a file, adding any warnings to the sheet's notes."""
+    def encode_chunk(self, sheet: Sheet, chunk: Chunk, strange: list[str] | None = None) -> Floats:
+        """Encode rows straight from a file, adding any warnings to the sheet's notes.
+
+        `strange` gains an entry a row: what had to be made up for it, if that is much.
+        """
         marks = missing_marks(self.missing)
         columns = {
             name: sheet.column(chunk, sheet.find(name, "an input of the model"), marks)
             for name in self.inputs
         }
-        return self._encode(columns, chunk.origin, sheet.notes)
+        return self._encode(columns, chunk.origin, sheet.notes, strange)
 
-    def _encode(self, columns: Mapping[str, Column], origin: Origin, notes: list[str]) -> Floats:
+    def _encode(
+        self,
+        columns: Mapping[str, Column],
+        origin: Origin,
+        notes: list[str],
+        strange: list[str] | None,
+    ) -> Floats:
         encoded = np.empty((len(origin.lines), len(self.features)))
+        made_up = _MadeUp(len(encoded))
         for name, positions in self.inputs.items():
             features = [self.features[position] for position in positions]
             if name in self.levels:
-                values, unknown = self._categories(name, columns[name], origin, notes)
+                values, unseen = self._categories(name, columns[name], origin, notes)
+                made_up.categories(name, unseen)
                 index = {level: i for i, level in enumerate(self.levels[name])}
-                gaps = values == -1
+                gaps, unknown = values == -1, values == -2
             else:
                 numbers = columns[name].require_numbers(origin)
                 gaps = np.isnan(numbers)
-            flagged = any(feature.kind == "missing" for feature in features)
-            if gaps.any() and not flagged:
+            gap_share = next((f.fill for f in features if f.kind == "missing"), 0.0)
+            made_up.gaps(gaps, gap_share)
+            if gaps.any() and not gap_share:
                 note_once(notes, f"{origin.column(name)}: missing values are taken as average.")
             for position, feature in zip(positions, features, strict=True):
                 if feature.kind == "missing":
@@ -141,12 +157,14 @@ class TableSchema(Record):
                 else:
                     raw = np.where(gaps | unknown, feature.fill, values == index[feature.level])
                 encoded[:, position] = (raw - feature.offset) / feature.scale
+        if strange is not None:
+            strange += made_up.reasons()
         return encoded
 
     def _categories(
         self, name: str, column: Column, origin: Origin, notes: list[str]
     ) -> tuple[Ints, Mask]:
-        """Each row's index among the levels (-1 for a gap), and the rows that fit no level."""
+        """Each row's index among the levels (-1 for a gap, -2 for none), and the unseen rows."""
         index = {label_key(level): i for i, level in enumerate(self.levels[name])}
         codes, labels = column.labels()
         keys = [label_key(label) for label in labels]
@@ -157,4 +175,33 @@ class TableSchema(Record):
             note_once(notes, f"{origin.column(name)}: {text}", f", such as {listed(unseen, 3)}.")
         known = [index.get(key, index.get(OTHER, -2)) for key in keys]
         values = np.array([*known, -1], dtype=np.int64)[codes]
-        return values, values == -2
+        return values, np.array([*(key not in index for key in keys), False])[codes]
+
+
+class _MadeUp:
+    """Counts, for each row, the inputs that it lacks and the categories that the model does."""
+
+    def __init__(self, rows: int) -> None:
+        self._lacking, self._weight = np.zeros(rows, dtype=np.int64), np.zeros(rows)
+        self._inputs, self._usual = 0, 0.0
+        self._unseen: dict[int, list[str]] = {}
+
+    def gaps(self, gaps: Mask, share_in_training: float) -> None:
+        """A gap counts for less where many training rows had it."""
+        self._lacking += gaps
+        self._weight += gaps * (1 - share_in_training)
+        self._inputs, self._usual = self._inputs + 1, self._usual + (1 - share_in_training)
+
+    def categories(self, name: str, unseen: Mask) -> None:
+        for row in np.flatnonzero(unseen).tolist():
+            self._unseen.setdefault(row, []).append(name)
+
+    def reasons(self) -> list[str]:
+        reasons = [""] * len(self._lacking)
+        mostly = (2 * self._weight >= self._usual) & (2 * self._lacking >= self._inputs)
+        for row in np.flatnonzero(mostly).tolist():
+            reasons[row] = f"mostly missing: {self._lacking[row]} of {self._inputs} inputs"
+        for row, names in self._unseen.items():
+            unseen = f"unseen category: {listed(names, 3)}"
+            reasons[row] = f"{reasons[row]}; {unseen}" if reasons[row] else unseen
+        return reasons
