@@ -17,6 +17,9 @@ from bayesfed.wire.jobs import PROTOCOL, Greeting
 _MAGNITUDES = 1e6
 """How many times the largest of the other sites' a column's values may be."""
 _REMEDY = "; if that is true, give it a row limit in `roster`"
+_AS_BEFORE = (
+    "; if the file is the same, and its wild cells were used then, set data.wild-cells=keep"
+)
 
 
 def read_roster(text: str) -> dict[str, int | None]:
@@ -63,8 +66,14 @@ class Admission:
             return "it has been withdrawn from this run"
         return "it is not on the roster" if self.roster and site not in self.roster else None
 
-    def welcome(self, site: str, rows: int, description: Description | None = None) -> None:
-        """Raise `UserError` with the reason if the site may not take part."""
+    def welcome(
+        self, site: str, rows: int, description: Description | None = None, withholds: bool = False
+    ) -> None:
+        """Raise `UserError` with the reason if the site may not take part.
+
+        A site `withholds` an input that it takes for an identifier. If it joined under the first
+        release, which used such columns, its description has changed though its data has not.
+        """
         if why := self.barred(site):
             raise UserError(why)
         if rows > (limit := self.roster.get(site) or rows):
@@ -72,8 +81,14 @@ class Admission:
         member, digest = self.members.get(site), _digest(description) if description else ""
         if member and member.description == digest:
             return
+        if member and withholds and not member.screened and rows == member.rows:
+            member.description, member.screened = digest, True
+            return
         if member and member.answered:
-            raise UserError("its data is not what it was when the site joined")
+            raise UserError(
+                "its data is not what it was when the site joined"
+                + (_AS_BEFORE if description and description.table else "")
+            )
         array = description and description.array
         if array and self._input_shape not in (None, array.input_shape):
             raise UserError(f"its inputs are not shaped {self._input_shape}")
@@ -83,7 +98,7 @@ class Admission:
         if member:  # Nothing of its earlier data is in the model, so it may put a wrong file right.
             member.rows, member.description = rows, digest
         else:
-            self.newcomers[site] = Member(rows=rows, description=digest)
+            self.newcomers[site] = Member(rows=rows, description=digest, screened=True)
             self.descriptions |= {site: description} if description else {}
 
     def forget(self, site: str) -> None:

@@ -14,6 +14,8 @@ class Member(BaseModel):
     rows: int
     description: str = ""
     """A digest of what the site said of its data, which must not change."""
+    screened: bool = False
+    """Whether it joined under a release that checks the data, as the first did not."""
     asked: int = 0
     answered: int = 0
     committed: int = 0

@@ -23,6 +23,9 @@ _MODELS = {
     "alone": "alone, at sites",
 }
 _MOST_NOTES = 8
+"""More would push the figures off the screen."""
+_logged: list[str] = []
+"""The warnings on the terminal since `progress` began, which the summary does not repeat."""
 
 
 def _live_figures(line: Mapping[str, Any]) -> str:
@@ -42,6 +45,8 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
+        if prefix:
+            _logged.append(self.format(record))
         self._console.print(prefix + self.format(record), soft_wrap=True)
 
 
@@ -80,6 +85,7 @@ def progress() -> Iterator[Callable[[Mapping[str, Any], int], None]]:
             )
 
     lines = _Lines(console)
+    _logged.clear()
     log.addHandler(lines)
     log.setLevel(logging.INFO)
     try:
@@ -105,6 +111,21 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     console.print(table)
 
 
+def _warnings(diagnostics: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those on the data were logged at the opening, when there was still time to act on them."""
+    lines, above = [], []
+    for diagnostic in diagnostics:
+        text = f"{diagnostic['finding']} {diagnostic['advice']}".strip()
+        if any(line.endswith(text) for line in _logged):
+            above.append(bool(diagnostic.get("serious")))
+        else:
+            lines.append(f"Warning: {text}")
+    if above:
+        serious = f" ({sum(above)} serious)" if any(above) else ""
+        lines.append(f"Warnings on the data, given above and in the report: {len(above)}{serious}.")
+    return lines
+
+
 def show_summary(folder: Path) -> None:
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     models = {title: summary[key] for key, title in _MODELS.items() if summary.get(key)}
@@ -120,8 +141,8 @@ def show_summary(folder: Path) -> None:
         console.print("No rows were held out, so there are no figures.")
     if "ood" in summary:
         console.print(ood_sentence(summary["ood"]), soft_wrap=True)
-    for diagnostic in summary.get("diagnostics", []):
-        console.print(f"Warning: {diagnostic['finding']} {diagnostic['advice']}", soft_wrap=True)
+    for line in _warnings(summary.get("diagnostics", [])):
+        console.print(line, soft_wrap=True)
     notes = [*summary.get("notes", [])]
     notes += [
         f"Site {s!r}: {n}" for s, entry in summary["sites"].items() for n in entry.get("notes", [])

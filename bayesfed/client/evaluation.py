@@ -15,6 +15,7 @@ from torch import Tensor
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.data.rows import Rows
 from bayesfed.data.sources import Partitioned
+from bayesfed.diagnostic import gravest
 from bayesfed.errors import UserError
 from bayesfed.evaluation import conformal, ood
 from bayesfed.evaluation.sampler import Sampler
@@ -58,8 +59,10 @@ def evaluate(
     summary = {"method": runtime.method.name, "rounds": runtime.settings.rounds, "site": site}
     summary |= {"global": entry["global"], "personal": entry["personal"], "sites": {site: entry}}
     details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
-    if closing.diagnostics is not None:
-        summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in closing.diagnostics]
+    own = runtime.findings(site)[1] if plan.data and plan.data.table else []
+    if own or closing.diagnostics is not None:
+        found = gravest([*(d.in_full() for d in own), *(closing.diagnostics or ())])
+        summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]
     details["validation"] = closing.validation
     if figures := ood.figures(counts.unfamiliar, counts.personal):
         summary["ood"], details["unfamiliar"] = figures | {"model": "personal"}, counts.unfamiliar

@@ -32,7 +32,14 @@ class SiteFolder:
             )
         return str(owner.get("run_id"))
 
-    def claim(self, run_id: str) -> None:
+    def kept_wild_cells(self, run_id: str) -> bool:
+        """Whether the site began this run with its wild cells in, as the first release did."""
+        if not (self.path / _OWNER).exists():
+            return False
+        owner = read_json(self.path / _OWNER)
+        return bool(owner.get("run_id") == run_id and owner.get("wild_cells", "keep") == "keep")
+
+    def claim(self, run_id: str, wild_cells: str = "missing") -> None:
         """Use the folder for this run. An earlier run's files move to `previous/`."""
         if run_id == self._run_id:
             return
@@ -43,7 +50,8 @@ class SiteFolder:
                 (self.path / DUAL).unlink(missing_ok=True)
                 if earlier:
                     _move(self.path, previous / earlier)
-                write_json(self.path / _OWNER, {"site": self._site, "run_id": run_id})
+                owner = {"site": self._site, "run_id": run_id, "wild_cells": wild_cells}
+                write_json(self.path / _OWNER, owner)
             _move(previous / run_id, self.path)
         self._run_id = run_id
 

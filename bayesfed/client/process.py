@@ -9,6 +9,7 @@ from bayesfed.client.runtime import SiteRuntime
 from bayesfed.client.site import Site, handler
 from bayesfed.data import tables
 from bayesfed.data.sources import open_source
+from bayesfed.diagnostic import gravest
 from bayesfed.errors import RunError, UserError
 from bayesfed.models.devices import choose_device
 from bayesfed.settings import Given, parse
@@ -63,9 +64,10 @@ def preview(own: Given, name: str) -> str:
     source = open_source(parse(own))
     description, found = source.describe(name)
     notes = [f"Note: {note}" for note in source.samples(name)[0].notes]
-    notes += [f"Warning: {diagnostic.in_full()}" for diagnostic in found]
+    notes += [f"Warning{' (serious)' * d.serious}: {d.in_full()}" for d in gravest(found)]
     if description.table is not None:
         told = tables.disclosure(description.table)
     else:
         told = description.model_dump_json(indent=1, exclude_none=True)
-    return "\n".join([*notes, told])
+    sent = ["The findings above are sent too, without their last part on files, rows and cells."]
+    return "\n".join([*notes, told, *(sent if found else ())])

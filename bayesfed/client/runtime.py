@@ -8,7 +8,10 @@ import torch
 from flwr.app import RecordDict
 
 from bayesfed.data.rows import Rows
+from bayesfed.data.schema import Description
 from bayesfed.data.sources import SiteRows, Source, open_source
+from bayesfed.data.tables.check import withheld
+from bayesfed.diagnostic import Diagnostic, gravest
 from bayesfed.errors import UserError
 from bayesfed.evaluation import ood
 from bayesfed.evaluation.sampler import Sampler
@@ -49,6 +52,7 @@ class SiteRuntime:
         self._plan: Plan | None = None
         self._read: tuple[object, Plan] | None = None
         self._source = source
+        self._keeping = ""
         self._rows: dict[str, SiteRows] = {}
 
     @property
@@ -64,6 +68,11 @@ class SiteRuntime:
             self._read = text, read_document(content, "plan", Plan)
         return self._read[1]
 
+    def keep_wild_cells(self, run_id: str) -> None:
+        """A run goes on with the data that it began with."""
+        if run_id != self._keeping:
+            self._keeping, self._plan = run_id, None
+
     def follow(self, plan: Plan) -> None:
         """Get ready for `plan`, which is nearly always the one before."""
         if plan is self._plan or plan == self._plan:
@@ -71,7 +80,8 @@ class SiteRuntime:
             return
         self._plan, self._rows = None, {}
         try:
-            settings = self._followed = at_site(plan.settings, self.own)
+            kept = {"data.wild-cells": "keep"} if plan.run_id == self._keeping else {}
+            settings = self._followed = at_site(plan.settings, self.own | kept)
             torch.set_num_threads(1)
             device = choose_device(settings.device)
         except UserError as error:
@@ -97,6 +107,13 @@ class SiteRuntime:
             network = self.network
             self._rows[site] = self.source.rows(site, network.schema, network.likelihood)
         return self._rows[site]
+
+    def findings(self, site: str) -> tuple[Description, list[Diagnostic]]:
+        """What the site says of its data, and what it has found there."""
+        description, found = self.source.describe(site)
+        if description.table and self._plan and self._plan.data and self._plan.data.table:
+            found += withheld(description.table.kinds, self._plan.data.table)
+        return description, gravest(found)
 
     def sampler(self, weights: Weights) -> Sampler:
         return Sampler(self.network, weights, self.settings.samples, self.settings.seed)

@@ -43,6 +43,7 @@ class Site:
         self.folder = SiteFolder(folder, name, resident)
         self.refused: UserError | None = None
         self.run_id = ""
+        self._logged: set[str] = set()
 
     def handle(self, message: Message) -> Message:
         kind, content = message.metadata.message_type, message.content
@@ -57,11 +58,16 @@ class Site:
                 )
         return flower.reply(message.metadata, body)
 
+    def _follow(self, plan: Plan) -> None:
+        if plan.data and plan.data.table and self.folder.kept_wild_cells(plan.run_id):
+            self.runtime.keep_wild_cells(plan.run_id)
+        self.runtime.follow(plan)
+
     def _work(self, kind: str, content: RecordDict) -> RecordDict:
         plan = self.runtime.plan_in(content)
         self.run_id = plan.run_id
-        self.runtime.follow(plan)
-        self.folder.claim(plan.run_id)
+        self._follow(plan)
+        self.folder.claim(plan.run_id, self.runtime.settings.data_wild_cells)
         if kind == TRAIN:
             return self._train(content)
         step = closing.ClosingStep(self.name, self.runtime, self.folder, plan, content)
@@ -97,15 +103,18 @@ class Site:
             plan = read_document(content, "plan", Plan)
             self.run_id = plan.run_id
             self.folder.check()
-            self.runtime.follow(plan)
-            source = self.runtime.source
-            description, found = source.describe(self.name)
+            self._follow(plan)
+            description, found = self.runtime.findings(self.name)
             told = {"description": description, "diagnostics": found[:MOST_DIAGNOSTICS]}
             hello = hello.model_copy(update=told)
             if plan.data is not None:
                 self.runtime.rows(self.name)
-            for note in (*source.samples(self.name)[0].notes, *(d.in_full() for d in found)):
-                log.warning("site %r: %s", self.name, note)
+            # In a simulation the server shares the terminal, and tells the findings there.
+            shown = [] if self.runtime.simulation else [str(d.in_full()) for d in found]
+            for note in (*self.runtime.source.samples(self.name)[0].notes, *shown):
+                if note not in self._logged:
+                    self._logged.add(note)
+                    log.warning("site %r: %s", self.name, note)
         except UserError as error:
             self.refused = error
             hello = hello.model_copy(

@@ -15,6 +15,7 @@ from bayesfed.report.entries import Entry, seed_of, table, title
 from bayesfed.report.page import Page, Section, Table, Verdict, save
 from bayesfed.report.results import Difference, Results, student
 from bayesfed.report.sites import difference_cells
+from bayesfed.report.verdict import doubted
 from bayesfed.tallies import add
 
 _STYLES = 8  # The style sheet's colours, s0 to s7.
@@ -31,11 +32,12 @@ def write_comparison(entries: Sequence[Entry], out: Path, notes: Sequence[str] =
         raise UserError("a classification and a regression cannot be compared")
     alike = _same_data(runs)
     caution = "these runs differ in their data or its split, so their figures do not compare"
+    found = _diagnostics(entries)
     page = Page(
         title="Which method does best?",
         facts=[counted(len(entries), "setting"), counted(len(runs), "run")],
-        verdict=_verdict(entries) if alike else Verdict("unclear", "Unknown.", []),
-        diagnostics=_diagnostics(entries),
+        verdict=doubted(_verdict(entries), found) if alike else Verdict("unclear", "Unknown.", []),
+        diagnostics=found,
         notes=[*notes, *([] if alike else [caution])],
         sections=list(filter(None, [_results(entries), _trust(entries), _curves(entries)])),
     )
@@ -97,9 +99,13 @@ def _diagnostics(entries: Sequence[Entry]) -> list[dict[str, str]]:
     for entry in entries:
         found = [d for run in entry.runs for d in run.summary.get("diagnostics", [])]
         for name in dict.fromkeys(d["name"] for d in found):
-            same = [d for d in found if d["name"] == name]
-            where = f"{entry.label}, in {len(same)} of {counted(len(entry.runs), 'run')}."
-            told.append(same[0] | {"finding": f"{where} {same[0]['finding']}"})
+            first = max((d for d in found if d["name"] == name), key=lambda d: d.get("serious", 0))
+            runs = sum(
+                any(d["name"] == name for d in run.summary.get("diagnostics", []))
+                for run in entry.runs
+            )
+            where = f"{entry.label}, in {runs} of {counted(len(entry.runs), 'run')}."
+            told.append(first | {"finding": f"{where} {first['finding']}"})
     return told
 
 

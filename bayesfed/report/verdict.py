@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from bayesfed.evaluation import conformal, metrics
 from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
@@ -34,11 +35,20 @@ def of(results: Results) -> Verdict:
             f"At {counted(short, 'site')}, too few rows were held back to guarantee the coverage of"
             f" the personal model's {results.likelihood.wording.region}."
         )
-    if (found := results.summary.get("diagnostics")) is not None:
-        reasons.append(
-            f"Training raised {counted(len(found), 'warning') if found else 'no warning'}."
-        )
-    return Verdict(tone, headline, reasons)
+    found = results.summary.get("diagnostics")
+    if found:
+        reasons.append(f"The data and the training raised {counted(len(found), 'warning')}.")
+    elif found is not None:
+        reasons.append("Training raised no warning.")
+    return doubted(Verdict(tone, headline, reasons), found or [])
+
+
+def doubted(verdict: Verdict, diagnostics: Iterable[Mapping[str, Any]]) -> Verdict:
+    """Figures from spoiled data answer nothing, whichever way they point."""
+    if not (serious := sum(bool(diagnostic.get("serious")) for diagnostic in diagnostics)):
+        return verdict
+    headline = f"Check the data first: {counted(serious, 'serious finding')} may spoil the result."
+    return Verdict("unclear", headline, verdict.reasons)
 
 
 def _differences(results: Results, counts: Mapping[str, Tally]) -> list[Difference]:

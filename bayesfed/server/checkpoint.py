@@ -23,6 +23,7 @@ from bayesfed.aggregation.state import ServerState
 from bayesfed.data.schema import Schema
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
+from bayesfed.inference.saved import Usual
 from bayesfed.models.network import model_kind
 from bayesfed.settings import Resolved, Scalar, Settings
 from bayesfed.storage.files import NewerFormatError, read_json, write_json, writing
@@ -54,6 +55,7 @@ class Manifest(BaseModel):
     diagnostics: list[Diagnostic] = []
     """What the opening found between the sites' data."""
     site_diagnostics: dict[str, list[Diagnostic]] = {}
+    usual: Usual | None = None
     line: dict[str, Any] = {}
     """This round's line of metrics.jsonl, which a crash may have kept from that file."""
     closed: bool = False

@@ -48,6 +48,7 @@ class Closer:
             fit_scale=self._shared
             and federation.likelihood.fits_readout(federation.network.linear),
             pool=self._pool.name,
+            usual=federation.saved.usual,
         )
         self._sites = sorted(federation.state.sites)
         self._absent: dict[str, str] = {}
@@ -82,7 +83,10 @@ class Closer:
         federation, answers, members = self._federation, {}, self._federation.state.sites
 
         def make(site: str) -> RecordDict:
-            closing = self._closing.model_copy(update={"committed": members[site].committed})
+            told: dict[str, object] = {"committed": members[site].committed}
+            if (found := self._closing.diagnostics) is not None:
+                told["diagnostics"] = review.for_site(federation, site, found)
+            closing = self._closing.model_copy(update=told)
             own = self._pool.records(site) if kind == CLOSE else {}
             return RecordDict({"closing": document(closing), **self._arrays, **own})
 

@@ -7,12 +7,15 @@ import logging
 from bayesfed.aggregation.admission import Admission
 from bayesfed.aggregation.state import ServerState
 from bayesfed.data.schema import agree
+from bayesfed.data.tables.agreement import remarks
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import RunError, UserError
 from bayesfed.evaluation import ood
+from bayesfed.inference.strange import usual_inputs
 from bayesfed.models.network import Network
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Weights
+from bayesfed.server import review
 from bayesfed.server.checkpoint import Manifest, stored_name
 from bayesfed.server.context import RunContext, expected_sites
 from bayesfed.server.dispatcher import Dispatcher
@@ -28,8 +31,16 @@ def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Wei
     _assemble(context, dispatcher, admission)
     found: list[Diagnostic] = []
     schema = agree(admission.descriptions, settings, found)
-    for note in (*(schema.table.notes if schema.table else ()), *found):
+    at_sites = {site: dispatcher.registry.diagnostics[site] for site in admission.descriptions}
+    for note in (
+        *(remarks(schema.table) if schema.table else ()),
+        *review.of_data(at_sites, found),
+    ):
         log.warning("%s", note)
+    usual = None
+    if not settings.data_standardize:
+        scaled = settings.model_copy(update={"data_standardize": True})
+        usual = usual_inputs(schema, agree(admission.descriptions, scaled, []))
     members, network = admission.admit(), Network.build(settings, schema)
     ood.check(settings, schema)
     rows, likelihood = [member.rows for member in members.values()], network.likelihood
@@ -46,6 +57,7 @@ def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Wei
         tuning={stored_name(key): value for key, value in derived.items()},
         data=schema,
         diagnostics=found,
+        usual=usual,
         fingerprint=network.fingerprint(),
         state=ServerState(segments=[derived["rounds"]], sites=members, dispersion=dispersion),
     )

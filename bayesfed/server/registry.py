@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+from typing import Any
 
 from flwr.app import Message, RecordDict
 
 from bayesfed.aggregation.admission import Admission, check_release
+from bayesfed.data.tables.check import WITHHELD, left_out
+from bayesfed.data.tables.options import TableOptions
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.names import check_site_name
@@ -97,8 +100,12 @@ class NodeRegistry:
                 raise UserError(plain_text(hello.refusal))
             if name in self.nodes and self.plan.data is None and not vouched:
                 raise UserError(f"nodes {self.nodes[name]} and {node} both have that name")
-            self._admission.welcome(name, hello.description.rows, hello.description)
-            self.diagnostics[name] = hello.diagnostics
+            found, table = hello.diagnostics, hello.description.table
+            if table and not greeting.capabilities:  # The first release reports nothing itself.
+                found = list(left_out(table.kinds, TableOptions(**self._lists())))
+            withholds = any(diagnostic.name == WITHHELD for diagnostic in found)
+            self._admission.welcome(name, hello.description.rows, hello.description, withholds)
+            self.diagnostics[name] = found
         except (UserError, MalformedError) as error:
             self.refuse(name, node, str(error))
             return
@@ -110,6 +117,10 @@ class NodeRegistry:
                 )
             self.nodes[name] = node
         self.refused.pop(name, None)
+
+    def _lists(self) -> dict[str, Any]:
+        """The keys to which advice adds."""
+        return {key: self.plan.settings.get(f"data.{key}", "") for key in ("drop", "categorical")}
 
     def refuse(self, site: str, node: int | None, reason: str) -> None:
         if self.strict:

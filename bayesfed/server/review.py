@@ -3,19 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bayesfed.data.tables.text import listed
+from bayesfed.diagnostic import MOST_CHARACTERS, Diagnostic, gravest
 from bayesfed.errors import UserError
 from bayesfed.evaluation import diagnostics, ood
 from bayesfed.inference.saved import read_metrics
 from bayesfed.server.federation import Federation
 from bayesfed.tallies import Tally, add
 from bayesfed.training.config import steps_per_epoch
-from bayesfed.wire.plan import Closing, Evaluation
+from bayesfed.wire.plan import MOST_TOLD, Closing, Evaluation
 
 _CURVE_POINTS = 50
 """Of the validation curve that sites are sent: enough to draw it."""
+_ELSEWHERE = Diagnostic(
+    name="data-elsewhere",
+    finding="Another site has a serious finding in its data, on which the model was trained.",
+    advice="The server's report has it.",
+    serious=True,
+)
+
+
+def of_data(
+    at_sites: Mapping[str, Sequence[Diagnostic]], between: Sequence[Diagnostic]
+) -> list[Diagnostic]:
+    """All findings on the data. One that several sites have made in the same words is told once."""
+    finders: dict[Diagnostic, list[str]] = {}
+    for site in sorted(at_sites):
+        for diagnostic in at_sites[site]:
+            finders.setdefault(diagnostic, []).append(site)
+    told = []
+    for diagnostic, sites in finders.items():
+        who = f"Site{'s' * (len(sites) > 1)} {listed(sites)}"
+        finding = f"{who}: {diagnostic.finding}"[:MOST_CHARACTERS]
+        told.append(diagnostic.model_copy(update={"finding": finding}))
+    return gravest([*told, *between])
+
+
+def _at_members(federation: Federation) -> dict[str, list[Diagnostic]]:
+    saved = federation.saved
+    return {site: saved.site_diagnostics.get(site, []) for site in saved.state.sites}
+
+
+def for_site(federation: Federation, site: str, of_training: list[Diagnostic]) -> list[Diagnostic]:
+    """What a site is told. Of what another found in its own data it hears only that it matters."""
+    found = [*federation.saved.diagnostics, *of_training]
+    if any(
+        d.serious for other, own in _at_members(federation).items() if other != site for d in own
+    ):
+        found.append(_ELSEWHERE)
+    return gravest(found, MOST_TOLD)
 
 
 def training(federation: Federation) -> dict[str, Any]:
@@ -47,15 +86,8 @@ def add_findings(
 ) -> None:
     """Add `diagnostics` and `ood` to the summary, and what the report needs to the details."""
     at_sites = {site: counts.shared for site, counts in evaluations.items()}
-    saved = federation.saved
-    of_data = [
-        d.at(site)
-        for site in sorted(saved.state.sites)
-        for d in saved.site_diagnostics.get(site, ())
-    ]
     found = [
-        *of_data,
-        *saved.diagnostics,
+        *of_data(_at_members(federation), federation.saved.diagnostics),
         *(closing.diagnostics or ()),
         *diagnostics.of_sites(at_sites, federation.likelihood),
     ]

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from bayesfed.data.schema import Description, Schema
 from bayesfed.diagnostic import Diagnostic
-from bayesfed.inference.saved import Card
+from bayesfed.inference.saved import Card, Usual
 from bayesfed.likelihoods import Readout
 from bayesfed.settings import Scalar
 from bayesfed.wire.codec import plain_text
@@ -23,7 +23,17 @@ EVALUATE = "evaluate.appraise"
 
 MOST_DIAGNOSTICS = 100
 """Of one site's data. Findings of one kind share an entry, so an honest site has far fewer."""
+MOST_TOLD = 20
+"""The diagnostics that a site of any release accepts at the closing."""
 _PLAIN = AfterValidator(plain_text)
+
+
+def _heard(diagnostic: Diagnostic) -> Diagnostic:
+    texts = {name: plain_text(getattr(diagnostic, name)) for name in ("name", "finding", "advice")}
+    return Diagnostic(**texts, serious=diagnostic.serious)
+
+
+_Told = Annotated[Diagnostic, AfterValidator(_heard)]
 
 
 class Plan(Document):
@@ -42,7 +52,7 @@ class Plan(Document):
     def card(self, closing: Closing | None = None) -> Card:
         """The global model's card, with what the `closing` has found so far."""
         assert self.data is not None
-        found = ("readout", "calibration", "rows", "offset_variances") if closing else ()
+        found = ("readout", "calibration", "rows", "offset_variances", "usual") if closing else ()
         return Card(
             run_id=self.run_id,
             settings=self.settings,
@@ -56,7 +66,7 @@ class Hello(Greeting):
     """A site's answer to the plan. With a `refusal` it says why it cannot take part."""
 
     description: Description | None = None
-    diagnostics: list[Diagnostic] = Field([], max_length=MOST_DIAGNOSTICS)
+    diagnostics: list[_Told] = Field([], max_length=MOST_DIAGNOSTICS)
     """What the site has found in its own data."""
     refusal: str = Field("", max_length=4000)
 
@@ -79,9 +89,11 @@ class Closing(Document):
     """For each parameter tensor, how much its weights vary between sites, once that is known."""
     calibration: Counts = {}
     """The summed histogram of the global model's conformal scores, once it is known."""
-    diagnostics: list[Diagnostic] | None = Field(None, max_length=20)
+    diagnostics: list[_Told] | None = Field(None, max_length=MOST_TOLD)
     validation: Counts = {}
     """The federation's validation NLL by round, for the site's own report."""
+    usual: Usual | None = None
+    """For the card."""
 
 
 class Survey(Document):
