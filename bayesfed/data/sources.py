@@ -23,6 +23,8 @@ from bayesfed.data.rows import Rows
 from bayesfed.data.samples import ArraySamples, Samples, TableSamples
 from bayesfed.data.schema import Description, Schema, table_options
 from bayesfed.data.shifts import shifted
+from bayesfed.data.tables.sites import at_site
+from bayesfed.data.tables.table import site_sheets
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.likelihoods import Likelihood
@@ -62,6 +64,8 @@ class Source(ABC):
     def describe(self, site: str) -> tuple[Description, list[Diagnostic]]:
         with seeded(derive(self.settings.seed, "describe", site)):  # a Dataset may augment
             own, test = self.samples(site)
+            if self.settings.data_dictionary and not isinstance(own, TableSamples):
+                raise UserError("data.dictionary describes a table, and this data is none")
             uses = assign(self.settings, site, len(own), own.groups, tested=test is not None)
             return own.describe(uses.train), own.diagnostics(uses.train)
 
@@ -146,9 +150,9 @@ def _tables(
     settings: Settings,
     origin: object,
     by_site: Callable[[], Mapping[str, tables.Table]],
-    own: Callable[[], tables.Table] | None = None,
+    own: Callable[[str], tables.Table | None] = lambda site: None,
 ) -> Source:
-    """The tables `by_site`, unless the data is one site's `own`."""
+    """The tables `by_site`, unless a site has its `own`."""
     by_site, options = cache(by_site), table_options(settings)
 
     def names() -> list[str]:
@@ -157,23 +161,26 @@ def _tables(
         return list(by_site())
 
     def make(site: str) -> _Data:
-        if not own and site not in by_site():
+        if (table := own(site)) is None and site not in by_site():
             raise UserError(f"{origin} has no site {site!r}; it has {list(by_site())[:10]}")
-        return TableSamples(own() if own else by_site()[site], options), None
+        return TableSamples(by_site()[site] if table is None else table, options), None
 
     return PerSite(settings, names, make)
 
 
 def _from_files(settings: Settings) -> Source:
-    """A folder with a file a site, a file with a site column, or one site's own file."""
+    """A file a site, a sheet a site, a file with a site column, or one site's own file."""
     if not settings.data_path:
         raise UserError("data.source=table needs data.path")
     path, options = Path(settings.data_path), table_options(settings)
     if not path.exists():
         raise UserError(f"data.path: {path} does not exist")
-    own = (
-        None if path.is_dir() or options.site_column else partial(tables.read_table, path, options)
-    )
+    sheets = cache(lambda: site_sheets(path, options)[0])
+
+    def own(site: str) -> tables.Table | None:
+        shared = path.is_dir() or options.site_column or site in sheets()
+        return None if shared else tables.read_table(path, at_site(options, site))
+
     return _tables(settings, path, partial(tables.read_sites, path, options), own)
 
 
@@ -244,7 +251,8 @@ def _by_site(settings: Settings, names: list[str], data_of: Callable[[str], Any]
             if not _is_frame(data := data_of(site)):
                 return train_and_test(data, settings)
         options, label = table_options(settings), f"the DataFrame of site {site!r}"
-        return TableSamples(tables.table_from_frame(data, options, label), options), None
+        table = tables.table_from_frame(data, at_site(options, site), label)
+        return TableSamples(table, options), None
 
     return PerSite(settings, lambda: names, make)
 

@@ -11,7 +11,7 @@ from typing import Any
 from bayesfed.data.inputs import IDX_NAME, Encoder
 from bayesfed.data.rows import Inputs, parts, select
 from bayesfed.data.schema import Schema
-from bayesfed.data.tables.table import is_table_file
+from bayesfed.data.tables.sites import is_table_file
 from bayesfed.errors import UserError
 from bayesfed.evaluation import metrics
 from bayesfed.evaluation.sampler import Sampler

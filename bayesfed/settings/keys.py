@@ -104,10 +104,20 @@ class Settings(Options):
     data_columns: str = key("data.columns", "", "Column names for a file with no header.")
     data_drop: str = key("data.drop", "", "Columns to leave out.")
     data_categorical: str = key("data.categorical", "", "Columns whose numbers are codes.")
-    data_missing: str = key("data.missing", "", "Missing-value marks by column: `chol=0`.")
+    data_missing: str = key(
+        "data.missing", "", "Missing-value marks, for all columns or for one: `-999,chol=0`.")
     data_positive: str = key("data.positive", "", "Target values that count as positive.")
     data_group: str = key("data.group", "", "A column whose rows stay together in every split.")
     data_id_column: str = key("data.id-column", "", "A column that `predict` passes through.")
+    data_dictionary: str = key(
+        "data.dictionary", "", "A Table Schema file, whose contents the server sends to the sites.")
+    data_mapping: str = key(
+        "data.mapping", "", "A file that maps a site's names, codes and units onto the dictionary.",
+        "site")
+    data_invalid: Literal["error", "missing"] = key(
+        "data.invalid", "error", "What becomes of a cell that breaks the dictionary.", "site")
+    data_skip_rows: str = key(
+        "data.skip-rows", "", "Rows that are no records, by number: `2-3,last:1`.", "site")
     data_delimiter: str = key("data.delimiter", "auto", "The file's field separator.", "site")
     data_decimal: str = key("data.decimal", "auto", "The file's decimal mark.", "site")
     data_encoding: str = key("data.encoding", "auto", "The file's text encoding.", "site")

@@ -16,6 +16,7 @@ update would expose this site's only patient in it.
 from bayesfed.data.tables.agreement import agree
 from bayesfed.data.tables.check import check
 from bayesfed.data.tables.description import TableDescription, conceal, describe, disclosure
+from bayesfed.data.tables.dictionary import dictionary_contents
 from bayesfed.data.tables.inputs import InputBatch, read_inputs, read_numbers
 from bayesfed.data.tables.options import TableOptions
 from bayesfed.data.tables.schema import Feature, TableSchema
@@ -41,6 +42,7 @@ __all__ = [
     "conceal",
     "csv_text",
     "describe",
+    "dictionary_contents",
     "disclosure",
     "read_inputs",
     "read_numbers",

@@ -1,15 +1,17 @@
 """One column's cells, each read as a number, a word or a gap."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from bayesfed.data.tables.options import MAX_MAGNITUDE
+from bayesfed.data.tables.findings import Findings
+from bayesfed.data.tables.options import MAX_MAGNITUDE, pasted
 from bayesfed.data.tables.text import (
     PLAIN_NUMBER,
     fold,
@@ -32,6 +34,17 @@ _FORMULA_ERRORS = frozenset({"#div/0!", "#value!", "#ref!", "#name?", "#num!"})
 _INFINITIES = frozenset({"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity", "∞", "-∞"})
 
 AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+AMOUNT = re.compile(
+    r"(?P<limit>[<>]=?|[≤≥])? ?(?P<minus>-(?=\D\D?\d)(?!\.))?"
+    r"(?P<currency>(?:us|r)?[$€£¥₹]|usd|eur|gbp|chf)? ?"
+    r"(?P<number>[-+]?[.,]?\d(?:[\d.,' ]{0,30}\d)?(?:e[-+]\d\d?)?)"
+    r" ?(?P<unit>(?:[^\W\d_]|[%‰°$€£¥₹])\S{0,20})?"
+)
+"""A number with a limit's sign or a unit, in folded text."""
+_HEXADECIMAL = (
+    r"[0-9]+[eE][0-9]+"  # No program writes a huge number so, but IDs such as 41e305 are.
+)
+_ADVISED = 8  # More different words than this among numbers are no missing-value marks.
 _PLAIN = {".": PLAIN_NUMBER, ",": PLAIN_NUMBER.replace(r"\.", ",")}
 _GROUPED = {
     # The second form is India's: 12,34,567.
@@ -46,6 +59,8 @@ class Origin:
 
     file: str
     lines: Ints
+    missing: str = ""
+    """The present `data.missing`, which advice must add to and not replace."""
 
     def column(self, name: str) -> str:
         return f"{self.file}, column {quoted(name)}"
@@ -54,7 +69,7 @@ class Origin:
         return f"{self.file}, row {self.lines[row]}, column {quoted(column)}"
 
     def take(self, rows: Ints) -> "Origin":
-        return Origin(self.file, self.lines[rows])
+        return replace(self, lines=self.lines[rows])
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,8 @@ class Column:
     numbers: Floats
     codes: NDArray[np.int32]
     words: tuple[str, ...] = ()
+    stored: type[np.floating[Any]] = np.float64
+    """The precision at which the file held the numbers, and so at which they are labels."""
 
     @property
     def present(self) -> Mask:
@@ -82,7 +99,7 @@ class Column:
         codes = np.full(len(self.codes), -1, dtype=np.int64)
         is_number, is_word = ~np.isnan(self.numbers), self.codes >= 0
         values, codes[is_number] = np.unique(self.numbers[is_number], return_inverse=True)
-        labels = [number_label(value) for value in values]
+        labels = [number_label(float(str(value))) for value in values.astype(self.stored)]
         used, inverse, counts = np.unique(
             self.codes[is_word], return_inverse=True, return_counts=True
         )
@@ -101,15 +118,33 @@ class Column:
         stray = [label_key(word) not in GAPS_AMONG_NUMBERS for word in self.words]
         return np.array([*stray, False])[self.codes]
 
+    def as_words(self, names: Mapping[str, str]) -> "Column":
+        """Every cell as a word: the one that `names` has for its label key, or else its label."""
+        codes, labels = self.labels()
+        index: dict[str, int] = {}
+        words = (names.get(label_key(label), label) if names else label for label in labels)
+        merged = [index.setdefault(word, len(index)) for word in words]
+        codes = np.array([*merged, -1])[codes]
+        return Column(self.name, np.full(len(codes), np.nan), codes.astype(np.int32), tuple(index))
+
     def require_numbers(self, origin: Origin, otherwise: str = "") -> Floats:
         stray = np.flatnonzero(self.stray_words())
-        if len(stray):
-            word = self.words[self.codes[stray[0]]]
+        if not len(stray):
+            return self.numbers
+        words = [self.words[code] for code in dict.fromkeys(self.codes[stray].tolist())]
+        where = f"{origin.cell(stray[0], self.name)}: {quoted(words[0])}"
+        if plain_number(words[0]) is not None:
+            raise UserError(f"{where} is too large to compute with. Correct it.")
+        if AMOUNT.fullmatch(fold(words[0])):  # To call it missing would turn it into the mean.
             raise UserError(
-                f"{origin.cell(stray[0], self.name)}: {quoted(word)} is not a number. Correct it, "
-                f"or declare it with data.missing={quoted(f'{self.name}={word}')}{otherwise}."
+                f"{where} is not a number like the rest. Write all the column's values in one "
+                f"unit and in one way{otherwise}."
             )
-        return self.numbers
+        marks = [f"{self.name}={w}" for w in words[:_ADVISED] if not AMOUNT.fullmatch(fold(w))]
+        raise UserError(
+            f"{where} is not a number. Correct it, or if it means no value add "
+            f"{pasted('data.missing', origin.missing, marks)} to the run's keys{otherwise}."
+        )
 
 
 def note_once(notes: list[str], text: str, detail: str = "") -> None:
@@ -125,7 +160,7 @@ def concatenate(parts: Sequence[Column]) -> Column:
         renumber = [index.setdefault(word, len(index)) for word in part.words]
         codes.append(np.array([*renumber, -1], dtype=np.int32)[part.codes])
     numbers = np.concatenate([part.numbers for part in parts])
-    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index))
+    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index), parts[0].stored)
 
 
 def as_text(cells: pa.Array) -> pa.Array:
@@ -139,7 +174,7 @@ def as_text(cells: pa.Array) -> pa.Array:
 
 def decimal_votes(cells: pa.Array) -> dict[str, int]:
     """For each decimal mark, count the cells that are numbers under that mark alone."""
-    if _is_numeric(cells):
+    if is_stored(cells):
         return {".": 0, ",": 0}
     text = pc.utf8_trim_whitespace(as_text(cells))
     point, comma = (_matches(text, f"{_PLAIN[mark]}|{_GROUPED[mark]}") for mark in ".,")
@@ -152,16 +187,19 @@ def parse(
     origin: Origin,
     decimal: str,
     marks: Collection[str],
-    notes: list[str],
+    found: Findings,
+    strict: bool = False,
 ) -> Column:
-    """Read cells, given the column's own missing-value `marks`.
+    """Read cells, given the column's own missing-value `marks`: if `strict`, the only ones.
 
     `decimal` is "." or ",", or "" where the file does not show which, or ".?" where a point is
     safe to assume but a comma before three digits could still be either.
     """
     codes = np.full(len(cells), -1, dtype=np.int32)
     words: dict[str, int] = {}
-    if _is_numeric(cells):
+    stored = np.dtype(cells.type.to_pandas_dtype() if pa.types.is_floating(cells.type) else float)
+    gaps = {"", "nan"} if strict else GAPS
+    if is_stored(cells):
         numbers = _floats(cells)
     else:
         text = pc.utf8_trim_whitespace(as_text(cells))
@@ -173,6 +211,9 @@ def parse(
         numbers = np.full(len(cells), np.nan)
         numbers[plain] = _floats(pc.replace_substring(digits, ",", ".") if mark == "," else digits)
 
+        if (huge := np.abs(numbers) > MAX_MAGNITUDE).any():
+            plain &= ~(huge & _matches(text, _HEXADECIMAL))
+
         # Whatever is not a plain number is read once for each distinct spelling.
         rest = np.flatnonzero(~plain)
         distinct = text.take(rest).dictionary_encode()
@@ -182,17 +223,18 @@ def parse(
         word_codes = np.full(len(spellings), -1, dtype=np.int32)
         for i, spelling in enumerate(spellings):
             key = label_key(spelling)
-            if key in GAPS or key in marks:
+            if key in gaps or key in marks:
                 continue
-            if key in _FORMULA_ERRORS:
-                note_once(notes, f"{origin.column(name)}: {spelling} is read as missing.")
+            if key in _FORMULA_ERRORS and not strict:
+                rows = rest[indices == i]
+                found.add("formula-errors", f"row {origin.lines[rows[0]]}", name, len(rows))
                 continue
             try:
-                number = _number(fold(spelling), decimal)
+                number = read_number(fold(spelling), decimal)
             except ValueError as cause:
                 where = origin.cell(rest[np.argmax(indices == i)], name)
                 raise UserError(f"{where}: {quoted(spelling)} {cause}") from None
-            if number is None:
+            if number is None or (abs(number) > MAX_MAGNITUDE and spelling[0].isdigit()):
                 word_codes[i] = words.setdefault(tidy(spelling), len(words))
             else:
                 values[i] = number
@@ -200,26 +242,28 @@ def parse(
 
     marked = [np.inf if "inf" in marks else np.nan, -np.inf if "-inf" in marks else np.nan]
     marked += [number for number in map(plain_number, marks) if number is not None]
-    numbers[np.isin(numbers, marked)] = np.nan
+    with np.errstate(over="ignore"):  # In single precision, 999.9 is 999.900024.
+        rounded = np.array(marked).astype(stored)
+    numbers[np.isin(numbers, [*marked, *rounded[np.isfinite(rounded)]])] = np.nan
     huge = np.flatnonzero(np.abs(numbers) > MAX_MAGNITUDE)
-    if len(huge):
+    if len(huge) and not strict:
         value = number_label(numbers[huge[0]])
         raise UserError(
-            f"{origin.cell(huge[0], name)}: {value} is too large to compute with. Correct it, "
-            f"or declare it with data.missing={quoted(f'{name}={value}')}."
+            f"{origin.cell(huge[0], name)}: {value} is too large to compute with. Correct it, or "
+            f"add {pasted('data.missing', origin.missing, [f'{name}={value}'])} to the run's keys."
         )
-    return Column(name, numbers, codes, tuple(words))
+    return Column(name, numbers, codes, tuple(words), stored.type)
 
 
-def _number(text: str, decimal: str) -> float | None:
+def read_number(text: str, decimal: str) -> float | None:
     if text in _INFINITIES:
         return -np.inf if text.startswith("-") else np.inf
     # Exports write '12 or ="12" to keep a spreadsheet from reformatting a cell.
     if guarded := re.fullmatch('\'([^\']+)|="([^"]+)"', text):
-        return _number(guarded[1] or guarded[2], decimal)
+        return read_number(guarded[1] or guarded[2], decimal)
     # Accounts write negatives as (1.5) or 1.5-. A bare (2) or 2- may be a note or a grade.
     if negative := re.fullmatch(r"\((\d[\d ']*[.,][\d.,]+)\)|(\d[\d ']*[.,][\d.,]+)-", text):
-        return _number(f"-{negative[1] or negative[2]}", decimal)
+        return read_number(f"-{negative[1] or negative[2]}", decimal)
     if decimal in ("", ".?") and re.fullmatch(AMBIGUOUS, text) and ("," in text or not decimal):
         raise ValueError(
             "could have a decimal mark or a thousands mark. "
@@ -238,8 +282,9 @@ def _number(text: str, decimal: str) -> float | None:
     return None
 
 
-def _is_numeric(cells: pa.Array) -> bool:
-    return bool(pa.types.is_integer(cells.type) or pa.types.is_float64(cells.type))
+def is_stored(cells: pa.Array) -> bool:
+    """Whether the cells are numbers already, and not text."""
+    return bool(pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type))
 
 
 def _floats(cells: pa.Array) -> Floats:

@@ -4,11 +4,17 @@ import csv
 import io
 import operator
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from bayesfed.data.tables.text import label_key, listed, name_key, plain_number, quoted
 from bayesfed.errors import UserError
+
+if TYPE_CHECKING:
+    from bayesfed.data.tables.dictionary import Dictionary
 
 MAX_ROWS = 10_000_000
 MAX_COLUMNS = 5_000
@@ -19,9 +25,11 @@ MAX_ENCODED_CELLS = 1_000_000_000  # 8 GB of doubles.
 MAX_SITES = 10_000
 MAX_TEXT = 500
 MAX_MAGNITUDE = 1e100  # A sum of squares over all rows stays far below a double's 1e308.
+_CHUNK_CELLS = 250_000  # Cells are Python strings of some 60 bytes until their chunk is parsed.
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "pipe": "|", "space": " "}
 DECIMALS = {".": ".", "point": ".", ",": ",", "comma": ","}
+_QUOTES = "\"'"
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -40,6 +48,10 @@ class TableOptions:
     group: str = ""
     id_column: str = ""
     standardize: bool = True
+    dictionary: str = ""
+    mapping: str = ""
+    invalid: str = "error"
+    skip_rows: str = ""
     delimiter: str = "auto"
     decimal: str = "auto"
     encoding: str = "auto"
@@ -74,15 +86,38 @@ class TableOptions:
                 ) from None
         if self.min_rows < 1 or self.min_category_count < 1:
             raise UserError("data.min-rows and data.min-category-count must be at least 1.")
+        if self.invalid not in ("error", "missing"):
+            raise UserError(f"data.invalid is {quoted(self.invalid)}; use error or missing.")
+        skipped_rows(self.skip_rows)
         names = split(self.columns)
         keys = [name_key(name) for name in names]
         if len(set(keys)) < len(keys):
             twice = (name for name in names if keys.count(name_key(name)) > 1)
             raise UserError(f"data.columns repeats a name: {listed(twice)}.")
+        if self.dictionary and self.task == "auto":
+            object.__setattr__(self, "task", self._declared_task())
         for key, name in self.named():
             reserved = key in ("data.drop", "data.site-column", "data.group", "data.id-column")
             if reserved and name_key(name) == name_key(self.target):
                 raise UserError(f"{quoted(name)} is in both data.target and {key}.")
+
+    @cached_property
+    def declared(self) -> "Dictionary | None":
+        """The data dictionary, from its path or from its contents."""
+        from bayesfed.data.tables.dictionary import load_dictionary  # It needs this file's limits.
+
+        return load_dictionary(self.dictionary) if self.dictionary else None
+
+    def _declared_task(self) -> str:
+        """Whole numbers with neither categories nor a range could be either."""
+        field = self.declared.by_key.get(name_key(self.target)) if self.declared else None
+        if field is None or self.positive or name_key(self.target) in name_keys(self.categorical):
+            return "auto"
+        if field.levels or not field.numeric:
+            return "classification"
+        low, high = field.constraints.minimum, field.constraints.maximum
+        wide = low is not None and high is not None and high - low > 1
+        return "regression" if field.type == "number" or wide else "auto"
 
     @property
     def layouts(self) -> list[list[str]]:
@@ -103,6 +138,47 @@ class TableOptions:
         return [(key, name) for key, name in pairs if name]
 
 
+def check_size(file: object, rows: int, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(f"{file} has {width:,} columns; the limit is {MAX_COLUMNS:,}.")
+    if rows > MAX_ROWS or rows * width > MAX_CELLS:
+        raise UserError(
+            f"{file} has at least {rows:,} rows of {width:,} columns; "
+            f"the limits are {MAX_ROWS:,} rows and {MAX_CELLS:,} cells."
+        )
+
+
+def chunk_rows(width: int) -> int:
+    return max(_CHUNK_CELLS // max(width, 1), 500)  # Fewer would spend the time on calls to Arrow.
+
+
+def pasted(key: str, present: str, items: Iterable[str]) -> str:
+    """A list's key as a shell takes it. It keeps the `present` items, which it would replace."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(dict.fromkeys([*split(present), *items]))
+    value = line.getvalue()
+    # The command line drops quotation marks that enclose a whole value.
+    return f"{key}={shlex.quote(value + ',' * (value[0] == value[-1] and value[0] in _QUOTES))}"
+
+
+def skipped_rows(text: str) -> tuple[list[range], int]:
+    """The row numbers in `data.skip-rows`, and how many of the last rows it names."""
+    ranges, last = [], 0
+    for item in split(text):
+        if match := re.fullmatch(r"last:([0-9]{1,9})", item):
+            last = int(match[1])
+        elif (match := re.fullmatch(r"([1-9][0-9]{0,8})(?:-([0-9]{1,9}))?", item)) and (
+            rows := range(int(match[1]), int(match[2] or match[1]) + 1)
+        ):
+            ranges.append(rows)
+        else:
+            raise UserError(
+                f"data.skip-rows has {quoted(item)}; give rows by their numbers from 1, as in "
+                "2,3 or 2-5, and the last three as last:3."
+            )
+    return ranges, last
+
+
 def split(text: str) -> list[str]:
     """Split a comma-separated list, in which an item with a comma stands in double quotes."""
     rows = csv.reader(text.splitlines(), skipinitialspace=True)
@@ -114,20 +190,21 @@ def name_keys(text: str) -> set[str]:
 
 
 def _marks(text: str) -> list[tuple[str, str]]:
+    """Each (column, mark). A mark for all columns has the column ""."""
     pairs = []
     for item in split(text):
-        name, _, mark = item.partition("=")
-        if not name or not mark:
+        name, equals, mark = item.partition("=")
+        if equals and not (name and mark):
             raise UserError(
-                f"data.missing has {quoted(item)}; write COLUMN=MARK for each mark, "
-                "as in chol=0,ca=9,ca=unknown."
+                f"data.missing has {quoted(item)}; write MARK for all columns or COLUMN=MARK for "
+                "one, as in -999,chol=0,ca=unknown."
             )
-        pairs.append((name.strip(), mark))
+        pairs.append((name.strip(), mark) if equals else ("", item))
     return pairs
 
 
 def missing_marks(text: str) -> dict[str, set[str]]:
-    """The label keys that `data.missing` declares, by column key."""
+    """The label keys that `data.missing` declares, by column key; under "" for all columns."""
     marks: dict[str, set[str]] = {}
     for name, mark in _marks(text):
         marks.setdefault(name_key(name), set()).add(label_key(mark))

@@ -1,9 +1,8 @@
 """A site's rows, read from its own file or from its share of a common one."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,29 +10,30 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from bayesfed.data.tables.column import GAPS, Column, Ints, Origin, as_text, concatenate
-from bayesfed.data.tables.kinds import Kind, infer_task, settle, settle_target
+from bayesfed.data.tables import formats
+from bayesfed.data.tables.column import Column, Ints, Origin
+from bayesfed.data.tables.declared import check_unique
+from bayesfed.data.tables.findings import Findings, rows_named
+from bayesfed.data.tables.kinds import Kind, infer_task, settle
 from bayesfed.data.tables.options import (
-    MAX_CELLS,
-    MAX_ROWS,
     MAX_SITES,
     TableOptions,
-    missing_marks,
     name_keys,
     positive_test,
 )
-from bayesfed.data.tables.sheet import Sheet, frame_sheet, known_rows, open_sheet
-from bayesfed.data.tables.text import fold, label_order, listed, name_key, quoted, tidy
+from bayesfed.data.tables.records import interpret, read_records, read_target
+from bayesfed.data.tables.roles import roles, unique_keys
+from bayesfed.data.tables.sheet import Sheet, frame_sheet, header_keys, open_sheet
+from bayesfed.data.tables.sites import at_site, check_mappings, identities, site_files
+from bayesfed.data.tables.text import label_key, label_order, listed, name_key, quoted
+from bayesfed.data.tables.workbook import table_sheets
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".data", ".dat", ".parquet", ".pq", ".xlsx", ".xlsm"}
-# Tables that cannot be read get a refusal, because to skip one would lose a site unnoticed.
-_UNREADABLE = {".xls", ".xlsb", ".ods", ".gz", ".sav", ".dta", ".sas7bdat"}
-_NOT_DATA = re.compile(r"[.~]|(read[-_ ]?me|licen[cs]e|changelog|codebook)(\b|_)", re.IGNORECASE)
+_MISCODED = 0.2  # With this share of a column invalid, its coding is wrong and not a few cells.
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,16 +84,35 @@ def strata(table: Table, options: TableOptions) -> Ints:
 
 
 def read_sites(path: str | Path, options: TableOptions) -> dict[str, Table]:
-    """Every site's table: a file each in a folder, or one file split by `data.site-column`."""
+    """Every site's table: from a file each, a sheet each, or a `data.site-column`."""
     path = Path(path)
     if path.is_dir():
-        return {name: read_table(file, options) for name, file in _site_files(path).items()}
-    if path.exists() and not options.site_column:
+        files = site_files(path)
+        check_mappings(options, files)
+        return {name: read_table(file, at_site(options, name)) for name, file in files.items()}
+    if options.site_column or not path.exists():
+        return _by_site(*_read_file(path, options, by_site=True), options)
+    titles, others = site_sheets(path, options)
+    if not titles:
         raise UserError(
             f"{path} is one file, so data.site-column must name the column that gives each row's "
-            "site. Or set data.path to a folder with one file for each site."
+            "site. Or set data.path to a folder with a file, or a workbook with a sheet, for each."
         )
-    return _by_site(*_read_file(path, options, by_site=True), options)
+    check_mappings(options, titles)
+    sites = {t: read_table(path, replace(at_site(options, t), sheet=t)) for t in sorted(titles)}
+    if others:
+        first = min(sites)
+        sites[first] = _with_finding(sites[first], "sheets-left-out", listed(others))
+    return sites
+
+
+def site_sheets(path: Path, options: TableOptions) -> tuple[list[str], list[str]]:
+    """The sheets that are a site each, if the file is a workbook of several, and the others."""
+    if options.sheet not in ("", "auto") or formats.file_format(path) != "workbook":
+        return [], []
+    names = [name for _, name in options.named()]
+    titles, others = table_sheets(path, header_keys(replace(options, mapping=""), names))
+    return (titles, others) if len(titles) > 1 else ([], [])
 
 
 def read_table(path: str | Path, options: TableOptions) -> Table:
@@ -106,161 +125,80 @@ def sites_from_frame(frame: "pd.DataFrame", options: TableOptions, label: str) -
     if not options.site_column:
         raise UserError(f"data.site-column must name the column of {label} that gives the sites.")
     sheet = frame_sheet(frame, options, label)
-    return _by_site(*_read(sheet, options, len(frame), by_site=True), options)
+    return _by_site(*_read(sheet, options, by_site=True), options)
 
 
 def table_from_frame(frame: "pd.DataFrame", options: TableOptions, label: str) -> Table:
     """A DataFrame, which messages call `label`, read by the same rules as a file."""
-    return _read(frame_sheet(frame, options, label), options, len(frame), by_site=False)[0]
+    return _read(frame_sheet(frame, options, label), options, by_site=False)[0]
 
 
-def is_table_file(file: Path) -> bool:
-    """Whether a file in a folder of data is meant as a table."""
-    known = file.suffix.lower() in _SUFFIXES | _UNREADABLE
-    return known and not file.is_dir() and not _NOT_DATA.match(file.name)
-
-
-def _site_files(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for file in sorted(filter(is_table_file, folder.iterdir())):
-        other = files.setdefault(fold(file.stem), file)
-        if other != file:
-            raise UserError(f"{other} and {file} would be the same site. Keep one in the folder.")
-    if not files:
-        raise UserError(f"{folder} holds no table ({', '.join(sorted(_SUFFIXES))}).")
-    return dict(sorted((file.stem, file) for file in files.values()))
+def _with_finding(table: Table, kind: str, place: str) -> Table:
+    found = Findings(table.origin.file)
+    found.add(kind, place)
+    return replace(table, diagnostics=[*table.diagnostics, *found.diagnostics()])
 
 
 def _by_site(table: Table, sites: pa.ChunkedArray, options: TableOptions) -> dict[str, Table]:
-    codes, names = _identities(sites, table.origin, options.site_column)
-    if len(names) > MAX_SITES:
+    codes, spellings = identities(sites, table.origin, options.site_column)
+    if len(spellings) > MAX_SITES:
         raise UserError(
-            f"{table.origin.file}: data.site-column gives {len(names):,} sites; "
+            f"{table.origin.file}: data.site-column gives {len(spellings):,} sites; "
             f"the limit is {MAX_SITES:,}."
         )
     shares = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return {
-        names[i]: table.take(shares[i]) for i in sorted(range(len(names)), key=names.__getitem__)
-    }
+    tables = {}
+    for own, rows in zip(spellings, shares, strict=True):
+        share = table.take(rows)
+        tables[own[0]] = _with_finding(share, "site-spellings", listed(own)) if own[1:] else share
+    return dict(sorted(tables.items()))
 
 
 def _read_file(path: Path, options: TableOptions, by_site: bool) -> tuple[Table, pa.ChunkedArray]:
     with open_sheet(path, options, [name for _, name in options.named()], options.layouts) as sheet:
-        return _read(sheet, options, known_rows(path), by_site)
+        if formats.file_format(path) == "text":
+            sheet.least_rows = formats.count_lines(path) - formats.HEADER_SEARCH
+        return _read(sheet, options, by_site)
 
 
-def _read(
-    sheet: Sheet, options: TableOptions, least_rows: int, by_site: bool
-) -> tuple[Table, pa.ChunkedArray]:
+def _read(sheet: Sheet, options: TableOptions, by_site: bool) -> tuple[Table, pa.ChunkedArray]:
     """The sheet's table, and the text of its site column if it is to be split `by_site`."""
-    file, notes = sheet.file, sheet.notes
-    target_at, inputs = _roles(sheet, options)
+    notes: list[str] = []
+    target_at, inputs, checked = roles(sheet, options, notes)
     site_at = sheet.find(options.site_column, "data.site-column") if by_site else None
     group_at = sheet.find(options.group, "data.group") if options.group else None
-    _check_size(sheet, least_rows)
-    marks = missing_marks(options.missing)
-    parts: dict[int, list[Column]] = {at: [] for at in (target_at, *inputs)}
-    texts: dict[int, list[pa.Array]] = {at: [] for at in (site_at, group_at) if at is not None}
-    unnamed = {at for at, name in enumerate(sheet.names) if not name_key(name)}
-    lines, count = [], 0
-    for chunk in sheet.chunks:
-        count += len(chunk.origin.lines)
-        _check_size(sheet, count)
-        lines.append(chunk.origin.lines)
-        for at, part in parts.items():
-            part.append(sheet.column(chunk, at, marks))
-        for at, text in texts.items():
-            text.append(as_text(chunk.cells[at]))
-        for at in sorted(unnamed):
-            if any(map(str.strip, as_text(chunk.cells[at]).to_pylist())):
-                notes.append(f"{file}: column {at + 1} has no name and is left out.")
-                unnamed.remove(at)
-    if not lines:
-        raise UserError(f"{file} has a header but no rows.")
+    unique = unique_keys(sheet)
+    as_written = {at for at in (site_at, group_at, *chain(*unique)) if at is not None}
+    origin, cells, texts = read_records(sheet, options, [target_at, *inputs, *checked], as_written)
+    for key in unique:
+        within = key if site_at is None else (*key, site_at)
+        check_unique([texts[at] for at in within], [sheet.headings[at] for at in key], origin)
+    if sheet.found.most("invalid-cells") > _MISCODED * len(origin.lines):
+        sheet.found.serious.add("invalid-cells")
 
-    origin = Origin(file, np.concatenate(lines))
-    target = settle_target(concatenate(parts.pop(target_at)), origin, options, notes)
+    target = read_target(sheet, target_at, cells.pop(target_at), origin, options, notes)
     kept = np.flatnonzero(target.present)
     if not len(kept):
-        raise UserError(f"{file}: no row has a value in the target {quoted(target.name)}.")
-    if len(kept) < count:
-        notes.append(
-            f"{file}: {count - len(kept):,} of {count:,} rows have no {quoted(target.name)} and "
-            f"are left out, the first being row {origin.lines[np.argmin(target.present)]}."
-        )
-    origin = origin.take(kept)
-    declared = name_keys(options.categorical)
+        raise UserError(f"{sheet.file}: no row has a value in the target {quoted(target.name)}.")
+    if lacking := origin.lines[~target.present].tolist():
+        sheet.found.add("no-target", rows_named(lacking), target.name, len(lacking))
+    origin, categorical = origin.take(kept), name_keys(options.categorical)
     columns: dict[str, Column] = {}
     kinds: dict[str, Kind] = {}
     for at in inputs:
-        key = name_key(sheet.names[at])
-        column = concatenate(parts.pop(at)).take(kept)
-        columns[key], kinds[key] = settle(column, origin, key in declared, notes)
+        key, column = name_key(sheet.names[at]), cells.pop(at).take(kept)
+        if (field := sheet.field(at)) and key not in categorical:
+            columns[key], kinds[key] = column, "category" if field.levels else "number"
+        else:
+            column = column if field else interpret(sheet, at, column, origin, key in categorical)
+            columns[key], kinds[key] = settle(column, origin, key in categorical, notes)
     groups = None
     if group_at is not None:
-        groups, _ = _identities(pa.chunked_array(texts[group_at]).take(kept), origin, options.group)
-    sites = None if site_at is None else pa.chunked_array(texts[site_at]).take(kept)
-    return Table(origin, target.take(kept), columns, kinds, groups, notes), sites
-
-
-def _roles(sheet: Sheet, options: TableOptions) -> tuple[int, list[int]]:
-    """The positions of the target and of the inputs."""
-    if not options.target:
-        raise UserError(
-            f"Set data.target to the column to predict. {sheet.file} has {listed(sheet.names, 20)}."
-        )
-    target_at = sheet.find(options.target, "data.target")
-    aside = set()
-    for key, name in options.named():
-        if key in ("data.categorical", "data.missing"):
-            if name_key(name) not in name_keys(options.drop):
-                sheet.find(name, key)
-            continue
-        aside.add(name_key(name))
-        if key in ("data.drop", "data.id-column") and name_key(name) not in sheet.positions:
-            # Only some sites may have the column, so this cannot be an error.
-            sheet.notes.append(f"{sheet.file} has no column {quoted(name)} ({key}).")
-    inputs = [
-        sheet.find(sheet.names[at], "an input")
-        for key, at in sheet.positions.items()
-        if key not in aside
-    ]
-    if not inputs:
-        raise UserError(f"{sheet.file} has no column left to predict from.")
-    return target_at, inputs
-
-
-def _check_size(sheet: Sheet, rows: int) -> None:
-    if rows > MAX_ROWS or rows * len(sheet.positions) > MAX_CELLS:
-        raise UserError(
-            f"{sheet.file} has at least {rows:,} rows of {len(sheet.positions):,} columns; "
-            f"the limits are {MAX_ROWS:,} rows and {MAX_CELLS:,} cells."
-        )
-
-
-def _identities(text: pa.ChunkedArray, origin: Origin, name: str) -> tuple[Ints, Sequence[str]]:
-    """Number sites or patients as they first appear.
-
-    They are compared as text, since a long record number does not survive as a float.
-    """
-    distinct = text.combine_chunks().dictionary_encode()
-    codes = distinct.indices.to_numpy()
-    index: dict[str, int] = {}
-    spellings: list[Counter[str]] = []
-    merged = []
-    for code, (cell, count) in enumerate(
-        zip(distinct.dictionary.to_pylist(), np.bincount(codes), strict=True)
-    ):
-        spelling = re.sub(r"^(\d+)[.,]0$", r"\1", tidy(cell))
-        key = fold(spelling).removesuffix(".")
-        if key in GAPS - {"na"}:  # NA can be a region or someone's initials.
-            raise UserError(
-                f"{origin.cell(np.argmax(codes == code), name)} is empty, "
-                "but every row needs its site and its group."
-            )
-        merged.append(index.setdefault(key, len(index)))
-        if merged[-1] == len(spellings):
-            spellings.append(Counter())
-        spellings[merged[-1]][spelling] += int(count)
-    names = [counts.most_common(1)[0][0] for counts in spellings]
-    return np.array(merged, dtype=np.int64)[codes], names
+        groups, _ = identities(texts[group_at].take(kept), origin, options.group)
+    sites = None if site_at is None else texts[site_at].take(kept)
+    if sites is not None and site_at in sheet.labels:
+        named = sheet.labels[site_at]
+        sites = pa.chunked_array([[named.get(label_key(site), site) for site in sites.to_pylist()]])
+    table = Table(origin, target.take(kept), columns, kinds, groups, notes)
+    found = sheet.found.diagnostics()
+    return replace(table, diagnostics=found, declared=sheet.dictionary is not None), sites
