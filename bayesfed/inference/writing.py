@@ -13,7 +13,10 @@ from bayesfed.errors import UserError
 from bayesfed.inference.model import Model
 from bayesfed.settings import Settings
 
-FILE_KEYS = ("data.delimiter", "data.decimal", "data.encoding", "data.sheet", "data.columns")
+FILE_KEYS = (
+    *("data.delimiter", "data.decimal", "data.encoding", "data.sheet", "data.columns"),
+    *("data.skip-rows", "data.mapping", "data.invalid"),
+)
 """The keys that describe a file, and so may differ from those of the training."""
 
 

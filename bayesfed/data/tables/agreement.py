@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from bayesfed.data.tables.column import GAPS_AMONG_NUMBERS
 from bayesfed.data.tables.description import OTHER, ColumnDescription, Moments, TableDescription
+from bayesfed.data.tables.dictionary import dictionary_contents
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
     MAX_FEATURES,
@@ -63,6 +64,7 @@ def agree(
         missing=options.missing,
         id_column=options.id_column,
         layouts=_layouts(options),
+        dictionary=dictionary_contents(options.dictionary),
         notes=notes,
     )
 

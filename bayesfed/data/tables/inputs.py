@@ -1,7 +1,7 @@
 """Files to predict from, read in batches so that their size does not matter."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +33,8 @@ def read_inputs(
 ) -> Iterator[InputBatch]:
     """Encode a file for a trained model. Of `options`, only the file's conventions are used."""
     expected = [*schema.inputs, schema.target, *filter(None, [schema.id_column])]
-    with open_sheet(Path(path), options or TableOptions(), expected, schema.layouts) as sheet:
+    own = replace(options or TableOptions(), dictionary=schema.dictionary, missing=schema.missing)
+    with open_sheet(Path(path), own, expected, schema.layouts) as sheet:
         for name in schema.inputs:
             sheet.find(name, "an input of the model")
         id_at = None

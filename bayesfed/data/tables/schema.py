@@ -10,7 +10,12 @@ from pydantic import Field
 from bayesfed.data.tables.column import Column, Floats, Ints, Mask, Origin, note_once
 from bayesfed.data.tables.description import OTHER, Record
 from bayesfed.data.tables.kinds import Task
-from bayesfed.data.tables.options import MAX_ENCODED_CELLS, missing_marks, positive_test
+from bayesfed.data.tables.options import (
+    MAX_ENCODED_CELLS,
+    TableOptions,
+    missing_marks,
+    positive_test,
+)
 from bayesfed.data.tables.sheet import Chunk, Sheet, frame_chunk, stored_names
 from bayesfed.data.tables.table import Table
 from bayesfed.data.tables.text import label_key, listed, name_key, quoted
@@ -56,6 +61,8 @@ class TableSchema(Record):
     missing: str = ""
     id_column: str = ""
     layouts: list[list[str]]
+    dictionary: str = Field("", pattern=r"^(\{|$)", exclude_if=lambda text: not text)
+    """The data dictionary's contents, never its path."""
     notes: list[str]
 
     @cached_property
@@ -108,14 +115,13 @@ class TableSchema(Record):
         names = stored_names(frame.columns, self.layouts)
         chunk = frame_chunk(frame, "The DataFrame", first_row)
         sheet = Sheet(chunk.origin.file, names, iter([chunk]), [] if notes is None else notes)
-        return self.encode_chunk(sheet, chunk)
+        return self.encode_chunk(sheet.follow(TableOptions(dictionary=self.dictionary)), chunk)
 
     def encode_chunk(self, sheet: Sheet, chunk: Chunk) -> Floats:
         """Encode rows straight from a file, adding any warnings to the sheet's notes."""
         marks = missing_marks(self.missing)
         columns = {
-            name: sheet.column(chunk, sheet.find(name, "an input of the model"), marks)
-            for name in self.inputs
+            name: sheet.input(chunk, name, marks, self.levels.get(name)) for name in self.inputs
         }
         return self._encode(columns, chunk.origin, sheet.notes)
 
