@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bayesfed.client import evaluation
 from bayesfed.client.runtime import SiteRuntime
+from bayesfed.data.tables import dictionary_contents
 from bayesfed.errors import UserError
 from bayesfed.inference.saved import (
     ALONE,
@@ -198,6 +199,10 @@ def _keys(card: Card, given: Given, took_part: bool, has_data: bool) -> dict[str
     keys = for_sites(parse({})) | card.settings
     asked = parse(given)
     shared = for_sites(asked)
+    if shared.pop("data.dictionary", "") == OWN and keys.get("data.dictionary"):
+        value = asked.data_dictionary  # The model has its own copy, so the file may be gone.
+        if Path(value).is_file() and dictionary_contents(value) != keys["data.dictionary"]:
+            raise UserError("data.dictionary is not the one of the training: leave it out")
     if any(key in given for key in _KNOBS):
         keys |= dict.fromkeys(_KNOBS, "auto")
     for key in given:

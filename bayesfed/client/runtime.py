@@ -9,6 +9,7 @@ from flwr.app import RecordDict
 
 from bayesfed.data.rows import Rows
 from bayesfed.data.sources import SiteRows, Source, open_source
+from bayesfed.data.tables import dictionary_contents
 from bayesfed.errors import UserError
 from bayesfed.evaluation import ood
 from bayesfed.evaluation.sampler import Sampler
@@ -72,6 +73,8 @@ class SiteRuntime:
         self._plan, self._rows = None, {}
         try:
             settings = self._followed = at_site(plan.settings, self.own)
+            if plan.settings.get("data.dictionary") == settings.data_dictionary:
+                dictionary_contents(settings.data_dictionary)  # The server may hear of its faults.
             torch.set_num_threads(1)
             device = choose_device(settings.device)
         except UserError as error:

@@ -65,7 +65,13 @@ class Manifest(BaseModel):
         names = {key: stored_name(key) for key in settings.keyed()}
         derived = {key: self.tuning[name] for key, name in names.items() if name in self.tuning}
         horizon, kind = self.state.segments[-1], model_kind(settings, self.data)
-        return settings.resolved(derived | {"rounds": horizon, "model.kind": kind})
+        fixed = {"model.kind": kind, "data.dictionary": self.dictionary}
+        return settings.resolved(derived | fixed | {"rounds": horizon})
+
+    @property
+    def dictionary(self) -> str:
+        """The contents of the run's data dictionary, if it has one."""
+        return self.data.table.dictionary if self.data.table else ""
 
 
 def stored_name(key: str) -> str:

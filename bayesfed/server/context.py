@@ -10,12 +10,13 @@ from pathlib import Path
 from bayesfed.aggregation.admission import Admission, read_roster
 from bayesfed.data.partitions import DEFAULT_SITES, read_split
 from bayesfed.data.sources import Source, open_source
+from bayesfed.data.tables import dictionary_contents
 from bayesfed.errors import UserError
 from bayesfed.evaluation import ood
 from bayesfed.models.devices import choose_device
 from bayesfed.report import tensorboard
 from bayesfed.server.checkpoint import Manifest
-from bayesfed.server.folder import RunFolder
+from bayesfed.server.folder import DICTIONARY, RunFolder
 from bayesfed.settings import Given, Settings, parse
 from bayesfed.settings.code import names_a_file
 from bayesfed.settings.parts import METHODS
@@ -48,13 +49,28 @@ def prepared(given: Given, out: Path, resume: bool, simulation: bool) -> Iterato
         keys, saved = folder.take_up(given, resume)
         if not (simulation or saved):  # Sites that share out a data set must know their number.
             keys["data.sites"] = expected_sites(parse(keys))
-        settings = parse(keys)
+        settings = parse(keys | {"data.dictionary": _dictionary(parse(keys), saved)})
         context = RunContext(keys, settings, folder, saved, Admission(settings, simulation))
         if saved:
             context.admission.follow(saved.state, saved.withdrawn, saved.data.input_shape)
         if not (context.finished and simulation):
             _check(context, simulation)
         yield context
+
+
+def _dictionary(settings: Settings, saved: Manifest | None) -> str:
+    """The dictionary's contents. A resumed run needs no file, but one that is there must agree."""
+    value = settings.data_dictionary
+    gone = names_a_file("data.dictionary", value) and not Path(value).exists()
+    if saved and saved.dictionary and gone:
+        return saved.dictionary
+    contents = dictionary_contents(value)
+    if saved and contents != saved.dictionary:
+        raise UserError(
+            "data.dictionary is not what it was when the run opened: put it back, or start a new"
+            " run" + (f". The run's folder has a copy, {DICTIONARY}" if saved.dictionary else "")
+        )
+    return contents
 
 
 def _check(context: RunContext, simulation: bool) -> None:

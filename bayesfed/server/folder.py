@@ -19,6 +19,9 @@ from bayesfed.settings.reading import CONFIG_FORMAT, storable
 from bayesfed.storage.files import FORMAT, read_json, write_json, write_text, writing
 
 CONFIG = "config.toml"
+DICTIONARY = "config.dictionary.json"
+_MOVABLE = ("data.path", "data.dictionary", "data.mapping")
+"""Files may move between a run and its resume. What they hold is checked apart."""
 _GIVEN = "given.json"
 
 
@@ -69,6 +72,12 @@ class RunFolder:
     def write_config(self, settings: Settings) -> None:
         tables: dict[str, Any] = {"format": CONFIG_FORMAT}
         keyed = settings.keyed()
+        if settings.data_dictionary:
+            readable = json.dumps(
+                json.loads(settings.data_dictionary), indent=1, ensure_ascii=False
+            )
+            write_text(self.path / DICTIONARY, readable + "\n")
+            keyed["data.dictionary"] = DICTIONARY
         for key, value in keyed.items():
             table, _, name = key.partition(".")
             if name and table not in keyed:
@@ -109,7 +118,7 @@ def _reconcile(saved: Manifest, given: Given) -> Given:
     # A server fills in data.sites as it starts, and the horizon is stored.
     changed = [k for k in changed if not (k in ("data.sites", "rounds") and after[k] == "auto")]
     for key in changed:
-        free = asked.known[key].owner == "process" or key in ("rounds", "data.path")
+        free = asked.known[key].owner == "process" or key == "rounds" or key in _MOVABLE
         if not free and not asked.known[key].closing:
             raise UserError(
                 f"{key} was {resolved.get(key, 'unset')!r} and cannot become {after[key]!r} in a"

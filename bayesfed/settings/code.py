@@ -36,6 +36,8 @@ def names_a_file(key: str, value: object) -> bool:
             return value not in ("auto", *BUILT_IN_MODELS)
         case "model.loss":
             return value != ""
+        case "data.dictionary":  # The other kind of value is the dictionary itself, as JSON.
+            return value != "" and not str(value).startswith("{")
         case "data.split":
             return str(value).partition(":")[0] not in ("iid", "dirichlet", "classes")
     return key.startswith(MODEL_ARGS) and isinstance(value, str)

@@ -24,7 +24,11 @@ Given = dict[str, Any]
 """Keys as a user gave them: scalars and, under `CODE_KEYS`, objects from Python."""
 
 CONFIG_FORMAT = 1
-_PATH_KEYS = ("data.path", "data.ood", "tls.ca", "tls.cert", "tls.key", "tls.revoked")
+_PATH_KEYS = (
+    *("data.path", "data.mapping", "data.ood"),
+    *("tls.ca", "tls.cert", "tls.key", "tls.revoked"),
+)
+_PATH_OR_VALUE = ("data.split", "data.dictionary")
 _ARGUMENTS = {MODEL_ARGS: Key(), DATA_ARGS: Key(owner="site")}
 
 
@@ -155,7 +159,7 @@ def anchored(given: Mapping[str, Any], folder: Path) -> Given:
         if not isinstance(value, str) or not value:
             continue
         file, _, function = value.rpartition(":")
-        if key in _PATH_KEYS or (key == "data.split" and names_a_file(key, value)):
+        if key in _PATH_KEYS or (key in _PATH_OR_VALUE and names_a_file(key, value)):
             flat[key] = _absolute(value, folder)
         elif key in CODE_KEYS and file.endswith(".py"):
             flat[key] = f"{_absolute(file, folder)}:{function}"

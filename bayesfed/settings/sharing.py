@@ -6,6 +6,7 @@ is a feature, which a site must list among its capabilities.
 
 from __future__ import annotations
 
+import csv
 import functools
 from collections.abc import Mapping
 
@@ -42,6 +43,10 @@ _FIRST_RELEASE = frozenset(
 def _feature(key: str, value: Scalar) -> str:
     if key.startswith(MODEL_ARGS):
         return f"{MODEL_ARGS}*"
+    if key == "data.missing":
+        lines = csv.reader(str(value).splitlines(), skipinitialspace=True)
+        if any(item.strip() and "=" not in item for line in lines for item in line):
+            return "data.missing for all columns"
     if key not in built_in_keys():
         return "keys from outside bayesfed"
     if key in REGISTRIES and outside_name(value):
@@ -60,7 +65,7 @@ def capabilities() -> list[str]:
     keys = [(name, key) for name, key in built_in_keys().items() if key.owner == "server"]
     pairs = [(name, value) for name, key in keys for value in key.choices or [key.default]]
     pairs += [(name, outside("any")) for name, registry in REGISTRIES.items() if registry.group]
-    pairs += [(f"{MODEL_ARGS}any", 0), ("any", 0)]
+    pairs += [(f"{MODEL_ARGS}any", 0), ("any", 0), ("data.missing", "any")]
     return sorted({_feature(*pair) for pair in pairs} - _FIRST_RELEASE)
 
 
