@@ -9,7 +9,17 @@ import typer
 import typer.core
 
 from bayesfed import __version__
-from bayesfed.cli import certs, compare, init, models, personalize, report, simulate, training
+from bayesfed.cli import (
+    certs,
+    compare,
+    describe,
+    init,
+    models,
+    personalize,
+    report,
+    simulate,
+    training,
+)
 from bayesfed.errors import BayesfedError, UserError
 
 # Typer 0.20 escapes "[required]" for Rich even where Rich does not print the help.
@@ -22,6 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(init.init)
+app.command()(describe.describe)
 app.command()(training.run)
 app.command()(simulate.simulate)
 app.command()(training.server)
