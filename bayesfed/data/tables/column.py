@@ -82,6 +82,8 @@ class Column:
     words: tuple[str, ...] = ()
     stored: type[np.floating[Any]] = np.float64
     """The precision at which the file held the numbers, and so at which they are labels."""
+    padded: bool = False
+    """Whether a whole number of four digits or more was written with a leading zero."""
 
     @property
     def present(self) -> Mask:
@@ -160,7 +162,8 @@ def concatenate(parts: Sequence[Column]) -> Column:
         renumber = [index.setdefault(word, len(index)) for word in part.words]
         codes.append(np.array([*renumber, -1], dtype=np.int32)[part.codes])
     numbers = np.concatenate([part.numbers for part in parts])
-    return Column(parts[0].name, numbers, np.concatenate(codes), tuple(index), parts[0].stored)
+    name, stored, padded = parts[0].name, parts[0].stored, any(part.padded for part in parts)
+    return Column(name, numbers, np.concatenate(codes), tuple(index), stored, padded)
 
 
 def as_text(cells: pa.Array) -> pa.Array:
@@ -245,14 +248,20 @@ def parse(
     with np.errstate(over="ignore"):  # In single precision, 999.9 is 999.900024.
         rounded = np.array(marked).astype(stored)
     numbers[np.isin(numbers, [*marked, *rounded[np.isfinite(rounded)]])] = np.nan
-    huge = np.flatnonzero(np.abs(numbers) > MAX_MAGNITUDE)
-    if len(huge) and not strict:
-        value = number_label(numbers[huge[0]])
+    if not strict and (huge := np.abs(numbers) > MAX_MAGNITUDE).any():
+        value = number_label(numbers[huge.argmax()])
         raise UserError(
-            f"{origin.cell(huge[0], name)}: {value} is too large to compute with. Correct it, or "
+            f"{origin.cell(huge.argmax(), name)}: {value} is too large to compute with. Correct it, or "
             f"add {pasted('data.missing', origin.missing, [f'{name}={value}'])} to the run's keys."
         )
-    return Column(name, numbers, codes, tuple(words), stored.type)
+    return Column(name, numbers, codes, tuple(words), stored.type, _padded(cells))
+
+
+def _padded(cells: pa.Array) -> bool:
+    if is_stored(cells):
+        return False
+    text = as_text(cells)
+    return bool(_matches(text.filter(pc.starts_with(text, "0")), "[0-9]{4,}").any())
 
 
 def read_number(text: str, decimal: str) -> float | None:
