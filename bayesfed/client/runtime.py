@@ -10,6 +10,7 @@ from flwr.app import RecordDict
 from bayesfed.data.rows import Rows
 from bayesfed.data.schema import Description
 from bayesfed.data.sources import SiteRows, Source, open_source
+from bayesfed.data.tables import dictionary_contents
 from bayesfed.data.tables.check import withheld
 from bayesfed.diagnostic import Diagnostic, gravest
 from bayesfed.errors import UserError
@@ -82,6 +83,8 @@ class SiteRuntime:
         try:
             kept = {"data.wild-cells": "keep"} if plan.run_id == self._keeping else {}
             settings = self._followed = at_site(plan.settings, self.own | kept)
+            if plan.settings.get("data.dictionary") == settings.data_dictionary:
+                dictionary_contents(settings.data_dictionary)  # The server may hear of its faults.
             torch.set_num_threads(1)
             device = choose_device(settings.device)
         except UserError as error:

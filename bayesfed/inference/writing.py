@@ -16,7 +16,10 @@ from bayesfed.inference.model import Model
 from bayesfed.inference.strange import UNLIKE
 from bayesfed.settings import Settings
 
-FILE_KEYS = ("data.delimiter", "data.decimal", "data.encoding", "data.sheet", "data.columns")
+FILE_KEYS = (
+    *("data.delimiter", "data.decimal", "data.encoding", "data.sheet", "data.columns"),
+    *("data.skip-rows", "data.mapping", "data.invalid"),
+)
 """The keys that describe a file, and so may differ from those of the training."""
 _ROWS_SHOWN = 5
 """Strange rows that the warning names. The output marks them all."""

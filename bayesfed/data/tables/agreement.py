@@ -15,6 +15,7 @@ from bayesfed.data.tables.comparison import (
     compare_numbers,
 )
 from bayesfed.data.tables.description import OTHER, ColumnDescription, Moments, TableDescription
+from bayesfed.data.tables.dictionary import dictionary_contents
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
     MAX_FEATURES,
@@ -95,6 +96,7 @@ def agree(
         missing=options.missing,
         id_column=options.id_column,
         layouts=_layouts(options),
+        dictionary=dictionary_contents(options.dictionary),
         notes=notes,
     )
 
