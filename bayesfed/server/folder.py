@@ -119,6 +119,7 @@ def _reconcile(saved: Manifest, given: Given) -> Given:
     changed = [k for k in changed if not (k in ("data.sites", "rounds") and after[k] == "auto")]
     for key in changed:
         free = asked.known[key].owner == "process" or key == "rounds" or key in _MOVABLE
+        free |= (key, after[key]) == ("data.wild-cells", "keep")  # as the first release read them
         if not free and not asked.known[key].closing:
             raise UserError(
                 f"{key} was {resolved.get(key, 'unset')!r} and cannot become {after[key]!r} in a"
