@@ -14,12 +14,15 @@ from bayesfed.data.tables import (
     TableOptions,
     TableSchema,
     agree,
+    check,
     conceal,
     describe,
     disclosure,
     read_table,
 )
 from bayesfed.errors import UserError
+from bayesfed.likelihoods.gaussian import GaussianLikelihood
+from bayesfed.settings import parse
 
 OPTIONS = TableOptions(target="y")
 Y = ["no", "yes"] * 15
@@ -50,7 +53,8 @@ def test_scaling_is_that_of_the_pooled_training_rows(site, offset):
     schema = TableSchema.model_validate_json(schema.model_dump_json())
     scaler = StandardScaler().fit(np.vstack([a[:20], b]) - offset)
     for table, raw in ((table_a, a), (table_b, b)):
-        got = np.column_stack([schema.encode(table), schema.encode_target(table)])
+        targets = GaussianLikelihood(parse({}), schema).encode(schema.encode_target(table))
+        got = np.column_stack([schema.encode(table), targets])
         np.testing.assert_allclose(got, scaler.transform(raw - offset), atol=1e-6)
 
 
@@ -95,7 +99,9 @@ def test_nothing_rare_or_identifying_is_sent(site):
     for text in (sent.model_dump_json(), disclosure(sent)):
         assert not any(secret in text for secret in ("secret", "2031", "77777"))
     assert "ward: '(other)' 6, 'main' 24" in disclosure(sent)
-    assert sum("left out" in note for note in table.notes) == 3
+    found = check(table, OPTIONS, range(30))
+    assert [d.name for d in found] == ["identifier", "date", "concealed"]
+    assert not any(secret in d.model_dump_json() for d in found for secret in ("secret", "77777"))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,7 @@ def test_no_combination_of_features_isolates_a_row(site, lone, common):
     assert leverage(table) == pytest.approx(1)
     concealed = conceal(table, OPTIONS, range(30))
     assert leverage(concealed) < 0.25
-    assert "'v'" in concealed.notes[-1]
+    assert "1 cell of 'v'" in check(table, OPTIONS, range(30))[-1].detail
     untouched = conceal(table, OPTIONS, range(1, 30))
     assert np.array_equal(schema.encode(untouched)[0], schema.encode(table)[0])
 
@@ -160,9 +166,16 @@ def test_disagreements_name_the_site_and_the_column(site, columns, message):
 
 def test_other_units_or_codes_get_a_warning(site):
     a, b = site(height=X + 170, sex=["f", "m"] * 15), site(height=X, sex=["w", "h"] * 15)
-    notes = " ".join(agree({"a": a[1], "b": b[1]}, OPTIONS).notes)
-    assert "units are the same" in notes
-    assert "code it alike" in notes
+    agree({"a": a[1], "b": b[1]}, OPTIONS, found := [])
+    assert [d.name for d in found] == ["range-differs", "coding-differs"]
+
+
+def test_a_finding_does_not_tell_that_someone_has_a_rare_flag(site):
+    table, _ = site(hiv=[1] + [0] * 29, x=[None, *X[1:]])
+    (found,) = check(table, OPTIONS, range(30))
+    assert "in 'x' and 1 unnamed column" in found.finding
+    assert "hiv" not in found.model_dump_json()
+    assert "1 cell of 'hiv'" in found.detail
 
 
 @pytest.mark.parametrize(

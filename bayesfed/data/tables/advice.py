@@ -1,12 +1,9 @@
 """Wording that findings share: keys that can be pasted, and lists that fit a diagnostic."""
 
-import csv
-import io
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from bayesfed.data.tables.options import split
+from bayesfed.data.tables.options import pasted, split
 
 Item = TypeVar("Item")
 
@@ -15,13 +12,11 @@ _ROOM = 800
 
 
 def pasteable(key: str, given: str, items: Iterable[str]) -> str:
-    """One shell word that sets a list `key` to what is `given` already and the `items`."""
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(dict.fromkeys([*split(given), *items]))
-    value = line.getvalue()
-    if value[0] == value[-1] and value[0] in "\"'":  # The command line takes off one pair.
-        value = f'"{value}"'
-    word = shlex.quote(f"{key}={value}")
+    """As `pasted`, within the room of a diagnostic."""
+    both = [*split(given), *items]
+    if key == "data.missing":  # Marks for all columns come first.
+        both.sort(key=lambda item: "=" in item)
+    word = pasted(key, "", both)
     return word if len(word) <= _ROOM + 100 else key  # Half a list would be worse than none.
 
 

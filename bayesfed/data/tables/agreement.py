@@ -68,7 +68,7 @@ def agree(
         features += own
         if categories:
             levels[name] = categories
-            found += compare_labels(name, column)
+            found += compare_labels(name, column, options)
         else:
             found += compare_numbers(name, _moments(column), options)
         if len(features) > MAX_FEATURES:

@@ -75,9 +75,9 @@ def compare_numbers(
         )
 
 
-def compare_labels(name: str, column: BySite) -> Iterator[Diagnostic]:
+def compare_labels(name: str, column: BySite, options: TableOptions) -> Iterator[Diagnostic]:
     codings = _codings(column)
-    if len(codings) < 2 or max(map(len, codings)) > _FEW_LEVELS:
+    if _has_levels(name, options) or len(codings) < 2 or max(map(len, codings)) > _FEW_LEVELS:
         return
     if _shifted(codings) or _disjoint(codings):
         yield _coded_differently(name, codings)
@@ -87,7 +87,7 @@ def compare_classes(
     name: str, column: BySite, rows: Mapping[str, int], options: TableOptions
 ) -> Iterator[Diagnostic]:
     """Two classes under two codings would train as three or four, so that is an error."""
-    if name_key(name) in name_keys(options.categorical):
+    if name_key(name) in name_keys(options.categorical) or _has_levels(name, options):
         return
     confirm = pasteable("data.categorical", options.categorical, [name])
     advice = (
@@ -127,6 +127,12 @@ def compare_classes(
             f" {pasteable('data.missing', options.missing, [f'{name}=9'])}",
             serious=True,
         )
+
+
+def _has_levels(name: str, options: TableOptions) -> bool:
+    """Whether a data dictionary has given every site the same codes."""
+    field = options.declared.by_key.get(name_key(name)) if options.declared else None
+    return bool(field and field.levels)
 
 
 def _grouped(by_site: Mapping[str, tuple[str, ...]]) -> dict[tuple[str, ...], list[str]]:

@@ -109,6 +109,8 @@ _RECENT_DAYS = (32_874, 49_310)
 """From 1990 to 2034: so narrow a band that amounts seldom stay inside it."""
 _RECENT_SECONDS = (6.3e8, 2.1e9)
 """The same years, in seconds since 1970."""
+_HOUR = 3600
+"""Records span more time than this. Numbers that span less are measurements with a large offset."""
 _REPEATS = 8
 """Were this many repeats due among measurements, the chance of none would be 1 in 3,000."""
 _LONG = 7
@@ -212,8 +214,9 @@ def _are_dates(values: Floats, whole: bool, event: bool) -> bool:
     def within(low: float, high: float) -> bool:
         return bool(low <= sample[0] and sample[-1] <= high)
 
-    if any(within(*(unit * end for end in _RECENT_SECONDS)) for unit in (1, 1e3, 1e6, 1e9)):
-        return True
+    for unit in (1, 1e3, 1e6, 1e9):
+        if within(*(unit * end for end in _RECENT_SECONDS)) and np.ptp(sample) > unit * _HOUR:
+            return True
     if event and within(_SERIAL_DAYS[0], _RECENT_DAYS[1]) and not _rounded(sample):
         return whole or within(*_RECENT_DAYS)
     if whole and within(*_RECENT_DAYS) and not _rounded(sample):
