@@ -25,7 +25,7 @@ from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 
 SITES = 4
-TABLES = 60
+TABLES = 100
 PER_PACKAGE = 4
 ROWS = (200, 6000)
 FEWEST_SITE_ROWS = 30

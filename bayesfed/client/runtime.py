@@ -54,6 +54,7 @@ class SiteRuntime:
         self._read: tuple[object, Plan] | None = None
         self._source = source
         self._keeping = ""
+        self._described: dict[str, tuple[Description, list[Diagnostic]]] = {}
         self._rows: dict[str, SiteRows] = {}
 
     @property
@@ -90,7 +91,7 @@ class SiteRuntime:
         except UserError as error:
             raise RefusalError(str(error)) from None
         if self._source and _data_keys(self._source.settings) != _data_keys(settings):
-            self._source = None
+            self._source, self._described = None, {}
         if plan.data is not None:
             self.settings = settings.resolved({})
             self.method = METHODS.named_by(settings)(self.settings)
@@ -113,9 +114,11 @@ class SiteRuntime:
 
     def findings(self, site: str) -> tuple[Description, list[Diagnostic]]:
         """What the site says of its data, and what it has found there."""
-        description, found = self.source.describe(site)
+        if site not in self._described:
+            self._described[site] = self.source.describe(site)
+        description, found = self._described[site]
         if description.table and self._plan and self._plan.data and self._plan.data.table:
-            found += withheld(description.table.kinds, self._plan.data.table)
+            found = [*found, *withheld(description.table.kinds, self._plan.data.table)]
         return description, gravest(found)
 
     def sampler(self, weights: Weights) -> Sampler:

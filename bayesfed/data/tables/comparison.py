@@ -42,6 +42,8 @@ _SKEWED_ERRORS = 3
 """The same for means, since a sample of a skewed column mostly understates its error."""
 _FEW_LEVELS = 6
 """Sites that share none of more levels than this have their own wards or towns, not other codes."""
+_MOST_OTHER = 0.2
+"""With more of its rows in rare categories, the labels that a site names are a chance few."""
 _SITES_SHOWN = 4
 """So many names and codings, at 60 characters each, fit a diagnostic."""
 
@@ -147,6 +149,7 @@ def _codings(column: BySite) -> dict[tuple[str, ...], list[str]]:
     labels = {
         site: tuple(sorted(set(map(label_key, own.counts)) - {OTHER}, key=label_order))
         for site, own in column.items()
+        if own.counts.get(OTHER, 0) <= _MOST_OTHER * own.covered
     }
     groups = _grouped({site: own for site, own in labels.items() if len(own) > 1})
     widest: dict[tuple[str, ...], list[str]] = {}

@@ -178,7 +178,13 @@ class _People:
             codes = np.unique(self._groups * size + codes) % size
         return np.bincount(codes, minlength=size) >= self._minimum
 
+    def plainly_differ(self, values: Floats) -> bool:
+        """Whether the first values alone have too many exceptions to any one, to save a sort."""
+        return self._groups is None and len(np.unique(values[: 4 * self._minimum])) > self._minimum
+
     def few(self, mask: Mask) -> bool:
+        if self._groups is None:
+            return 0 < np.count_nonzero(mask) < self._minimum
         return bool(mask.any() and not self.enough(mask.astype(np.int64), 2)[1])
 
 
@@ -189,10 +195,11 @@ def _conceal_numbers(column: Column, rows: Ints, people: _People) -> Column:
         own[:] = np.nan
     elif not gaps.all():
         # A 0/1 flag that one patient has is a rare category in all but name.
-        values, counts = np.unique(own[~gaps], return_counts=True)
-        usual = values[counts.argmax()]
-        if people.few(~gaps & (own != usual)) and not people.few(own == usual):
-            own[~gaps] = usual
+        if not people.plainly_differ(own[~gaps]):
+            values, counts = np.unique(own[~gaps], return_counts=True)
+            usual = values[counts.argmax()]
+            if people.few(~gaps & (own != usual)) and not people.few(own == usual):
+                own[~gaps] = usual
         if people.few(gaps) and (moments := _moments(own)):
             own[gaps] = moments.mean
     if np.array_equal(own, column.numbers[rows], equal_nan=True):

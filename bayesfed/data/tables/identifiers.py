@@ -61,6 +61,8 @@ _MEASURE = re.compile(
     r"|salario|precio|reddito).*|(.* )?(pop|usd|eur|n|km|kg|g|ms|age)( .*)?"
 )
 """A name that speaks of an amount outweighs values that only happen to look like codes."""
+_STEPS = re.compile(r"(.* )?(t|time|trend|period|hour|day|week|month|quarter|rank)( .*)?")
+"""Amounts that count up by one, as a row number does."""
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE_TEXT = re.compile(
@@ -95,6 +97,8 @@ _HEX = re.compile(r"(0x)?[0-9a-f]{6,}")
 
 _SAMPLE = 200
 """Labels enough to tell a majority, in a column that may have millions."""
+_SAMPLED_NUMBERS = 2000
+"""Enough that amounts do not all pass for dates by chance."""
 _FEW = 10
 """Up to this many different values are more likely arms or wards than people."""
 _MANY = 20
@@ -137,13 +141,14 @@ def among_numbers(name: str, values: Floats, padded: bool) -> Unusable | None:
     """
     if not len(values):
         return None
-    words, middle = _words(name), float(np.median(values))
+    words, middle = _words(name), float(np.median(_sampled(values)))
     whole = bool((values == np.round(values)).all())
     measure = bool(_MEASURE.fullmatch(words))
     if _DATE.fullmatch(words) and any(low < middle < high for low, high in _DATE_NUMBERS):
         return "date"
     event = bool(_EVENT.fullmatch(words) or _DATE.fullmatch(words))
-    if not measure and middle > _SERIAL_DAYS[0] and _are_dates(values, whole, event):
+    named = measure or _POSTCODE.fullmatch(words) or _IDENTIFIER.fullmatch(words)
+    if not named and middle > _SERIAL_DAYS[0] and _are_dates(values, whole, event):
         return "date"
     if not whole:
         return None
@@ -158,7 +163,8 @@ def among_numbers(name: str, values: Floats, padded: bool) -> Unusable | None:
         return None
     if padded and len(distinct) > 2 and middle >= 1000:
         return "identifier"
-    return "identifier" if _are_serial_numbers(values, distinct) else None
+    serial = not _STEPS.fullmatch(words) and _are_serial_numbers(values, distinct)
+    return "identifier" if serial else None
 
 
 def among_words(name: str, labels: list[str]) -> Unusable | None:
@@ -198,14 +204,20 @@ def _are_names(labels: list[str]) -> bool:
     return known > 2 and 3 * known >= len(labels)
 
 
+def _sampled(values: Floats) -> Floats:
+    return values[:: len(values) // _SAMPLED_NUMBERS + 1]
+
+
 def _rounded(distinct: Floats) -> bool:
-    """Amounts are often given in tens. Dates and serial numbers end in any digit."""
-    return bool((distinct % 10 == 0).mean() > 0.5)
+    """Amounts are often given in tens, or lose their last bits. Codes end in any digit."""
+    return bool(
+        (distinct % 10 == 0).mean() > 0.5 or (len(distinct) > _MANY and not (distinct % 2).any())
+    )
 
 
 def _are_dates(values: Floats, whole: bool, event: bool) -> bool:
     """Whether nearly all values are dates in one notation. `event` says that the name hints so."""
-    sample = np.unique(values[:: len(values) // (10 * _SAMPLE) + 1])
+    sample = np.unique(_sampled(values))
     # The ends may be codes for "unknown".
     sample = sample[1:-1] if len(sample) > _FEW else sample
     if len(sample) < (3 if event else _FEW - 2):

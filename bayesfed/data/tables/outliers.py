@@ -22,7 +22,7 @@ from bayesfed.data.tables.text import number_label
 
 Verdict = Literal["wild", "code", "likely-code", "two-scales"]
 
-_CODE = re.compile(r"-?(9+|9+[5-8]|6{3,}|7{2,}|8{2,}|9{2,}\.9+|9{2,}0+9)|-[1-8]|-9\.9+|-66")
+_CODE = re.compile(r"-?(9+|9+[5-8]|6{4,}|7{2,}|8{2,}|9{2,}\.9+|9{2,}0+9)|-[1-8]|-9\.9+|-666?")
 """What surveys and instruments write for "no value": 99, 998, 777, 999.9, -1, -9."""
 _FEWEST_ROWS = 8
 """Fewer have no shape to judge by."""
@@ -40,14 +40,15 @@ _BLUNT = 2.2
 """Interquartile ranges above the median within which a body without a tail ends: 3 deviations."""
 _SURE_ROWS = 30
 """With fewer, a skewed column can look blunt, so the gap must be wider in proportion."""
-_QUARTILES = np.array([0.25, 0.5, 0.75])
+_SKEWED = 3
+"""Times the lower half's length. Weights have an upper half shorter than this, incomes not."""
 _WILD_REACH = 5
 """A wild value is at least this many times as far out as any other. A slipped decimal point in a
 weight or a blood pressure is farther."""
 _CODE_REACH = 3
 """The same for a value spelled like a code. One that is nearer is reported and left alone."""
-_SCALES_REACH = 20
-"""The same for a whole group of values, which real mixtures bring nearer than this."""
+_SCALES_REACH = 25
+"""The same for a whole group of values, or in a long tail. Real ones come nearer than this."""
 _WILD_SHARE = 0.05
 """Of the rows. More, with different values, are a second scale and not slips."""
 _CODE_STEPS = 3
@@ -143,6 +144,8 @@ class _End:
             usual = np.median(self._counts[max(0, at - _MANY) : at])
             heaped = repeats > _CODE_STEPS * usual and (abs(value) > _MANY or alone_negative)
             repeated = heaped or (repeats > 2 and self._chance(at, rows) < _CODE_CHANCE)
+            if value == 9 and not repeated and self._skewed(at):  # a count, once high
+                continue
             if self._reach(at) >= _CODE_REACH and (
                 repeated or is_long_code(value) or self._too_wide(at, _CODE_CHANCE, _CODE_REACH)
             ):
@@ -161,7 +164,11 @@ class _End:
             beyond = self._above[at]
             if rows - beyond < _FEWEST_ROWS or not self._too_wide(at, _CHANCE, _WILD_REACH):
                 continue
-            if self._values[at] == 0:  # "None" is an amount, however far from the others.
+            if self._sign * self._values[at] in (0, 1):  # None and all are never slips.
+                continue
+            # Repeats among a few values are one more dose, and a long tail may go on for far.
+            doses = at < _MANY and self._counts[at:].max() > 2
+            if (doses or self._skewed(at)) and self._reach(at) < _SCALES_REACH:
                 continue
             if beyond <= max(2, _WILD_SHARE * rows, min(size - at, _MOST_CODES, at // _MOST_CODES)):
                 return "wild", size - at
@@ -175,11 +182,17 @@ class _End:
             return False
         if self._chance(at) < min(chance * times, _LARGEST_CHANCE):
             return True
+        low, middle, high = self._quartiles(at)
+        ends = self._distances[at - 1] - middle <= _BLUNT * min(middle, high - low)
+        return bool(ends and at > _MOST_CODES and times * self._counts[:at].sum() >= _SURE_ROWS)
+
+    def _quartiles(self, at: int) -> Floats:
         ranks = self._counts[:at].cumsum()
-        low, middle, high = self._distances[np.searchsorted(ranks, ranks[-1] * _QUARTILES)]
-        top = self._distances[at - 1]
-        ends = top - middle <= _BLUNT * min(middle, high - low)
-        return bool(ends and at > _MOST_CODES and times * ranks[-1] >= _SURE_ROWS)
+        return self._distances[np.searchsorted(ranks, ranks[-1] * np.array([0.25, 0.5, 0.75]))]
+
+    def _skewed(self, at: int) -> bool:
+        middle = self._quartiles(at)[1]
+        return bool(at > 2 and self._distances[at - 1] - middle > _SKEWED * middle)
 
     def _step(self, at: int) -> float:
         """The usual space between the body's top values."""

@@ -142,9 +142,10 @@ def _diagnostics(
 
 def _two_scales(part: Sequence[_Cells], detail: str) -> Diagnostic:
     """These values are many and may be real, so none is quoted."""
+    names = dict.fromkeys(own.column.name for own in part)
     return Diagnostic(
         name="two-scales",
-        finding=f"In {listed((own.column.name for own in part), len(part))}, some rows lie far"
+        finding=f"In {listed(names, len(names))}, some rows lie far"
         " apart from all the others, as if they were in other units. They are used as they are.",
         advice="Convert all rows to one unit.",
         serious=True,
