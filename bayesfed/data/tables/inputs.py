@@ -1,7 +1,7 @@
 """Files to predict from, read in batches so that their size does not matter."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ class InputBatch:
     features: Floats
     ids: list[str] | None
     notes: list[str]
+    strange: list[str]
+    """For each row, why too little of it is known, or nothing."""
 
 
 def read_inputs(
@@ -33,7 +35,8 @@ def read_inputs(
 ) -> Iterator[InputBatch]:
     """Encode a file for a trained model. Of `options`, only the file's conventions are used."""
     expected = [*schema.inputs, schema.target, *filter(None, [schema.id_column])]
-    with open_sheet(Path(path), options or TableOptions(), expected, schema.layouts) as sheet:
+    own = replace(options or TableOptions(), dictionary=schema.dictionary, missing=schema.missing)
+    with open_sheet(Path(path), own, expected, schema.layouts) as sheet:
         for name in schema.inputs:
             sheet.find(name, "an input of the model")
         id_at = None
@@ -43,9 +46,10 @@ def read_inputs(
             sheet.notes.append(f"{path} has no column {quoted(schema.id_column)} (data.id-column).")
         said = 0
         for chunk in _batches(sheet, min(batch_rows, _ENCODED_CELLS // len(schema.features))):
-            features = schema.encode_chunk(sheet, chunk)
+            strange: list[str] = []
+            features = schema.encode_chunk(sheet, chunk, strange)
             ids = None if id_at is None else as_text(chunk.cells[id_at]).to_pylist()
-            yield InputBatch(features, ids, sheet.notes[said:])
+            yield InputBatch(features, ids, sheet.notes[said:], strange)
             said = len(sheet.notes)
 
 
