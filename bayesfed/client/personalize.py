@@ -200,8 +200,8 @@ def _keys(card: Card, given: Given, took_part: bool, has_data: bool) -> dict[str
     asked = parse(given)
     shared = for_sites(asked)
     if shared.pop("data.dictionary", "") == OWN and keys.get("data.dictionary"):
-        value = asked.data_dictionary  # The model has its own copy, so the file may be gone.
-        if Path(value).is_file() and dictionary_contents(value) != keys["data.dictionary"]:
+        file = asked.data_dictionary  # The model has its own copy, so the file may be gone.
+        if Path(file).is_file() and dictionary_contents(file) != keys["data.dictionary"]:
             raise UserError("data.dictionary is not the one of the training: leave it out")
     if any(key in given for key in _KNOBS):
         keys |= dict.fromkeys(_KNOBS, "auto")

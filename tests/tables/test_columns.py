@@ -60,8 +60,8 @@ def test_a_cell_merged_downward_belongs_to_each_of_its_rows(tmp_path):
 
 def test_a_formula_that_was_never_calculated_gets_a_warning(tmp_path):
     rows = [["outcome", "x"], ["no", 1], ["yes", "=B2*2"]]
-    (note,) = read_table(workbook(tmp_path / "a.xlsx", rows), OPTIONS).notes
-    assert "no saved result, as in cell B3" in note
+    (found,) = read_table(workbook(tmp_path / "a.xlsx", rows), OPTIONS).diagnostics
+    assert "no saved result" in found.finding and "cell B3" in found.detail
 
 
 def test_too_many_features_for_the_rows_are_refused_before_allocation(tmp_path):

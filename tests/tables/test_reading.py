@@ -103,7 +103,7 @@ def test_short_files_in_the_usual_encodings(tmp_path, encoding, label):
     content = f'"{label}";outcome\n{label};no\n'
     table = read_table(save(tmp_path, content.encode(encoding)), OPTIONS)
     assert [(c.name, c.words) for c in table.columns.values()] == [(label, (label,))]
-    assert any("Windows-1252" in note for note in table.notes) == (encoding == "cp1252")
+    assert [d.name for d in table.diagnostics] == ["encoding"] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
@@ -168,7 +168,8 @@ REFUSED = {
     r"two columns named": CLEAN.replace("ward", "DOSE"),
     r"no column 'outcome' \(data.target\).*Did you mean 'outcomes'": CLEAN.replace("me", "mes"),
     r"name its columns with data.columns": text(ROWS),
-    r"row 2, column 'x'.*unit": "x,outcome\n" + "".join(f"{i} kg,no\n" for i in range(12)),
+    r"row 2, column 'x'.*unit": "x,outcome\n"
+    + "".join(f"{i} kg,no\n{i} lb,no\n" for i in range(6)),
     r"is empty": "",
     r"header but no rows": text([HEADER]),
     r"cannot be read": b"PK\x03\x04 cut short",
@@ -206,7 +207,9 @@ def test_headerless_files_with_marks_and_codes(tmp_path):
         save(tmp_path, "not a table", junk)
     sites = read_sites(tmp_path, options)
     assert list(sites) == ["processed.a", "processed.b"]
-    assert "1 of 3 rows have no 'outcome'" in sites["processed.b"].notes[0]
+    (found,) = sites["processed.b"].diagnostics
+    assert found.finding == "Rows with no target are left out: 'outcome' (1)."
+    assert "processed.b.data, row 3" in found.detail
     schema = agree({k: describe(t, options, range(2)) for k, t in sites.items()}, options)
     assert [feature.name for feature in schema.features] == ["cp = 4", "chol", "chol missing"]
     expected = [[1, 500.7 / 3, 1], [0, 0.7, 0]]
@@ -226,6 +229,9 @@ def test_site_column_and_groups(tmp_path):
     options = replace(OPTIONS, site_column="site", group="patient")
     sites = read_sites(path, options)
     assert {name: len(table) for name, table in sites.items()} == {"North": 3, "South": 1}
+    (found,) = sites["North"].diagnostics
+    assert (found.name, sites["South"].diagnostics) == ("site-spellings", [])
+    assert "'North', 'north'" in found.detail
     first, second, third = sites["North"].groups
     assert first == third != second
     assert sites["North"].take([1]).groups.tolist() == [second]
@@ -309,7 +315,9 @@ def test_text_stays_text_in_a_spreadsheet():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"missing": "chol"}, "data.missing"),
+        ({"missing": "chol="}, "data.missing"),
+        ({"skip_rows": "3-2"}, "data.skip-rows"),
+        ({"missing": "=9"}, "data.missing"),
         ({"encoding": "klingon"}, "data.encoding"),
         ({"delimiter": ";;"}, "data.delimiter"),
         ({"columns": "a,A"}, "data.columns repeats"),

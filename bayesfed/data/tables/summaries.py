@@ -15,7 +15,7 @@ _OUTSIDE = 1e-3  # The chance given to a record's lying outside all others, and 
 _Statistic = Callable[[Floats], Any]
 _COMPUTED: list[_Statistic] = [np.sum, np.mean, len, partial(np.std, ddof=1), np.std]
 _COMPUTED += [partial(np.var, ddof=1)]
-# A record can equal these, so they count only in a row with a label, and prove nothing.
+# A record can equal these, so they prove nothing, and count only with a label or below a summary.
 _PICKED: list[_Statistic] = [np.min, np.max, *(partial(np.quantile, q=q / 4) for q in (1, 2, 3))]
 
 
@@ -40,7 +40,8 @@ def _chance(columns: Sequence[Column], row: int, records: int) -> float | None:
     if any((column.codes[:records] == column.codes[row]).any() for column in worded):
         return None
     filled = [column for column in columns if not np.isnan(column.numbers[row])]
-    for statistic in (_COMPUTED + _PICKED if worded else _COMPUTED) if filled else ():
+    statistics = _COMPUTED + _PICKED if worded or row > records else _COMPUTED
+    for statistic in statistics if filled else ():
         chance = 1.0
         for column in filled:
             value, above = float(column.numbers[row]), column.numbers[:records]

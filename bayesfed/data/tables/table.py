@@ -170,9 +170,10 @@ def _read(sheet: Sheet, options: TableOptions, by_site: bool) -> tuple[Table, pa
     unique = unique_keys(sheet)
     as_written = {at for at in (site_at, group_at, *chain(*unique)) if at is not None}
     origin, cells, texts = read_records(sheet, options, [target_at, *inputs, *checked], as_written)
-    for key in unique:
-        within = key if site_at is None else (*key, site_at)
-        check_unique([texts[at] for at in within], [sheet.headings[at] for at in key], origin)
+    for together in unique:
+        within = together if site_at is None else (*together, site_at)
+        names = [sheet.headings[at] for at in together]
+        check_unique([texts[at] for at in within], names, origin)
     if sheet.found.most("invalid-cells") > _MISCODED * len(origin.lines):
         sheet.found.serious.add("invalid-cells")
 
@@ -196,8 +197,7 @@ def _read(sheet: Sheet, options: TableOptions, by_site: bool) -> tuple[Table, pa
     if group_at is not None:
         groups, _ = identities(texts[group_at].take(kept), origin, options.group)
     sites = None if site_at is None else texts[site_at].take(kept)
-    if sites is not None and site_at in sheet.labels:
-        named = sheet.labels[site_at]
+    if sites is not None and site_at is not None and (named := sheet.labels.get(site_at)):
         sites = pa.chunked_array([[named.get(label_key(site), site) for site in sites.to_pylist()]])
     table = Table(origin, target.take(kept), columns, kinds, groups, notes)
     found = sheet.found.diagnostics()
