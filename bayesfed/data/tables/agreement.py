@@ -8,6 +8,7 @@ from typing import Any, Literal
 from bayesfed.data.tables.column import GAPS_AMONG_NUMBERS
 from bayesfed.data.tables.description import OTHER, ColumnDescription, Moments, TableDescription
 from bayesfed.data.tables.dictionary import dictionary_contents
+from bayesfed.data.tables.levels import with_declared_levels
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
     MAX_FEATURES,
@@ -56,7 +57,7 @@ def agree(
             )
     if not features:
         raise UserError(" ".join(["No column is left to predict from.", *notes[:8]]))
-    return TableSchema(
+    schema = TableSchema(
         **target,
         features=features,
         levels=levels,
@@ -67,6 +68,7 @@ def agree(
         dictionary=dictionary_contents(options.dictionary),
         notes=notes,
     )
+    return with_declared_levels(schema, options)
 
 
 def _match(sites: Mapping[str, TableDescription]) -> dict[str, BySite]:
