@@ -192,6 +192,16 @@ def test_a_wrong_mapping(tmp_path, mapping, message):
         read_table(save(tmp_path, CLEAN), options)
 
 
+def test_a_missing_code_may_be_a_value_in_another_unit(tmp_path):
+    options = with_field(name="sugar", type="number", missingValues=["99"])
+    path = save(tmp_path, GERMAN)
+    options = replace(options, mapping=str(save(tmp_path, MAPPING, "map.toml")))
+    assert read_table(path, options).columns["sugar"].numbers[0] == 5.5
+    save(tmp_path, MAPPING.replace("missing = [0]", ""), "map.toml")
+    with pytest.raises(UserError, match="99 could be a value in this file's unit"):
+        read_table(path, options)
+
+
 def one(**field):
     return json.dumps({"fields": [{"name": "x"} | field]})
 

@@ -18,7 +18,7 @@ from pydantic import Field as Limits
 from pydantic.alias_generators import to_camel
 
 from bayesfed.data.tables.options import MAX_CATEGORIES, MAX_COLUMNS, MAX_MAGNITUDE, MAX_TEXT
-from bayesfed.data.tables.text import label_key, listed, name_key, quoted, tidy
+from bayesfed.data.tables.text import label_key, listed, name_key, plain_number, quoted, tidy
 from bayesfed.errors import UserError
 
 log = logging.getLogger("bayesfed")
@@ -202,7 +202,7 @@ class Conversion(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     column: _Text = ""
-    missing: _Values = []
+    missing: _Values | None = None
     codes: dict[_Text, _Text] = {}
     multiply: _Number = 1.0
     divide: Annotated[_Number, Limits(gt=0)] = 1.0
@@ -211,6 +211,12 @@ class Conversion(BaseModel):
     @property
     def rescales(self) -> bool:
         return (self.multiply, self.divide, self.add) != (1, 1, 0)
+
+    def marks(self, declared: set[str]) -> set[str]:
+        """The file's missing codes. In other units, a list of its own replaces the numeric ones."""
+        if self.missing is not None and self.rescales:
+            declared = {mark for mark in declared if plain_number(mark) is None}
+        return declared | set(map(label_key, self.missing or ()))
 
 
 def is_contents(value: str) -> bool:
@@ -249,6 +255,12 @@ def load_mapping(path: Path, dictionary: Dictionary) -> dict[str, Conversion]:
             )
         if own.rescales and (field.levels or not field.numeric):
             raise UserError(f"{where}: only amounts have units. Use `codes` for categories.")
+        codes = sorted(mark for mark in dictionary.marks(field) if (plain_number(mark) or 0) > 0)
+        if own.rescales and codes and own.missing is None:
+            raise UserError(
+                f"{where}: the missing code {codes[0]} could be a value in this file's unit. List "
+                "the file's own codes in `missing`, even if there are none."
+            )
         if len(set(map(label_key, own.codes))) < len(own.codes):
             raise UserError(f"{where}: two of its codes differ only in case.")
         if own.column and name_key(own.column) in (name_key(c.column) for c in mapping.values()):

@@ -164,7 +164,7 @@ class Sheet:
         own = {*marks.get(key, ()), *marks.get("", ())}
         field, conversion = self.field(position), self._mapping.get(key, _AS_IT_IS)
         if self.dictionary and field:
-            own |= self.dictionary.marks(field) | set(map(label_key, conversion.missing))
+            own |= conversion.marks(self.dictionary.marks(field))
         own |= {code for code, label in labels.items() if label_key(label) in own}
         stated = field and (field.decimal_char or {",": ".", ".": ","}.get(field.group_char))
         if stated and not self._settled:

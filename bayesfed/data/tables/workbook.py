@@ -8,7 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
-from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from bayesfed.data.tables.column import AMBIGUOUS
 from bayesfed.data.tables.findings import Findings
@@ -86,13 +92,14 @@ def _opened(path: Path) -> Iterator[_Book]:
     # Given a file and not a path, calamine goes by the contents and not by the extension.
     with reading(path, Exception), path.open("rb") as file:
         try:
-            book = CalamineWorkbook.from_filelike(file)
-        except Exception as cause:
+            with CalamineWorkbook.from_filelike(file) as book:
+                yield _Book(path, book)
+        except BaseException as cause:  # A panic in Rust is no Exception, and cannot be imported.
+            if not isinstance(cause, CalamineError) and type(cause).__name__ != "PanicException":
+                raise
             raise UserError(
                 f"{path} cannot be read: {cause}. Save it as CSV or xlsx, without a password."
             ) from None
-        with book:
-            yield _Book(path, book)
 
 
 def workbook_rows(
