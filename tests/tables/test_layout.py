@@ -72,6 +72,8 @@ FRAME = pd.DataFrame({"age": AGE, "mass": MASS})
 ENDINGS = {
     "labelled": [[], ["Mean", 1, 2], ["SD", 3, 4], ["N", 30, 30]],
     "adjoining": [["Mean (SD)", "5 (1.5)", "7 (2)"], ["Max", 3, 4]],
+    "one that a record could have": [["Average", 1, 2]],
+    "apart": [[], ["Summary statistics", "", ""], ["CV %", 1, 2], ["95% CI lower", 3, 4]],
     "in any language": [["Keskiarvo", *FRAME.mean().round(2)], ["Hajonta", *FRAME.std().round(2)]],
     "unlabelled sums": [["", *FRAME.sum().round(1)]],
     "from pandas": FRAME.describe().reset_index().to_numpy().tolist(),
@@ -88,7 +90,7 @@ def test_summary_rows(tmp_path, name):
 
 @pytest.mark.parametrize("last", ["SD", "N", "Max", "Average"])
 def test_a_last_record_with_a_summarys_label_stays(tmp_path, last):
-    rows = [["ref", "age", "outcome"], *([r, a, m] for r, a, m, _ in ROWS), [last, 50, 70.5]]
+    rows = [["ref", "age", "outcome"], *([y, a, m] for _, a, m, y in ROWS), [last, 50, 70.5]]
     table = read(tmp_path, rows)
     assert (len(table), table.diagnostics) == (31, [])
 
@@ -148,7 +150,7 @@ def test_bands_stay_categories(tmp_path):
     assert ">2" in column(tmp_path, [0, 1, 2, ">2"] * 5, categorical="x").columns["x"].words
 
 
-@pytest.mark.parametrize("odd", ["154 lb", "12%"])
+@pytest.mark.parametrize("odd", ["154 lb", "12%", "<LOD"])
 def test_a_unit_among_bare_numbers_is_refused_without_harmful_advice(tmp_path, odd):
     with pytest.raises(UserError, match=r"row 32.*one unit") as refusal:
         column(tmp_path, [*MASS, odd])

@@ -41,9 +41,8 @@ AMOUNT = re.compile(
     r" ?(?P<unit>(?:[^\W\d_]|[%‰°$€£¥₹])\S{0,20})?"
 )
 """A number with a limit's sign or a unit, in folded text."""
-_HEXADECIMAL = (
-    r"[0-9]+[eE][0-9]+"  # No program writes a huge number so, but IDs such as 41e305 are.
-)
+_HEXADECIMAL = r"[0-9]+[eE][0-9]+"  # An ID such as 41e305. Programs write 4.1e+306.
+_VALUE = re.compile(r"[<>≤≥].*|\W*\d[\d\W]*")  # Such as <LOD, (2) or 3-4.
 _ADVISED = 8  # More different words than this among numbers are no missing-value marks.
 _PLAIN = {".": PLAIN_NUMBER, ",": PLAIN_NUMBER.replace(r"\.", ",")}
 _GROUPED = {
@@ -137,12 +136,14 @@ class Column:
         where = f"{origin.cell(stray[0], self.name)}: {quoted(words[0])}"
         if plain_number(words[0]) is not None:
             raise UserError(f"{where} is too large to compute with. Correct it.")
-        if AMOUNT.fullmatch(fold(words[0])):  # To call it missing would turn it into the mean.
+        # To call an amount missing would turn it into the mean.
+        amounts = {w for w in words[:_ADVISED] if _VALUE.fullmatch(w) or AMOUNT.fullmatch(fold(w))}
+        if words[0] in amounts:
             raise UserError(
                 f"{where} is not a number like the rest. Write all the column's values in one "
-                f"unit and in one way{otherwise}."
+                f"unit and in one way, and a limit with its number, as in <0.5{otherwise}."
             )
-        marks = [f"{self.name}={w}" for w in words[:_ADVISED] if not AMOUNT.fullmatch(fold(w))]
+        marks = [f"{self.name}={w}" for w in words[:_ADVISED] if w not in amounts]
         raise UserError(
             f"{where} is not a number. Correct it, or if it means no value add "
             f"{pasted('data.missing', origin.missing, marks)} to the run's keys{otherwise}."
@@ -250,9 +251,10 @@ def parse(
     numbers[np.isin(numbers, [*marked, *rounded[np.isfinite(rounded)]])] = np.nan
     if not strict and (huge := np.abs(numbers) > MAX_MAGNITUDE).any():
         value = number_label(numbers[huge.argmax()])
+        advice = pasted("data.missing", origin.missing, [f"{name}={value}"])
         raise UserError(
-            f"{origin.cell(huge.argmax(), name)}: {value} is too large to compute with. Correct it, or "
-            f"add {pasted('data.missing', origin.missing, [f'{name}={value}'])} to the run's keys."
+            f"{origin.cell(huge.argmax(), name)}: {value} is too large to compute with. "
+            f"Correct it, or add {advice} to the run's keys."
         )
     return Column(name, numbers, codes, tuple(words), stored.type, _padded(cells))
 

@@ -12,17 +12,18 @@ from bayesfed.data.tables.options import skipped_rows
 from bayesfed.data.tables.text import fold, label_key, listed, name_key
 from bayesfed.errors import UserError
 
-# The second group's labels can be a record's too: a state, a name, or N for no.
-_SUMMARY = re.compile(
-    r"\s*(?:((?:grand |sub-?|overall )?(?:totals?|totale|totaal|sum|summe|gesamt|mean|median)"
-    r"|avg|st(?:d|andard)?\.? ?dev(?:iation)?|mittelwert|moyenne)"
-    r"|(n|count|average|sd|sem?|std|var(?:iance)?|min(?:imum)?|max(?:imum)?|range|iqr|missing))"
+SUMMARY = re.compile(
+    r"\s*(?:(?P<sure>(?:grand |sub-?|overall )?(?:totals?|totale|totaal|sum|summe|gesamt)"
+    r"|mean|median|avg|st(?:d|andard)?\.? ?dev(?:iation)?|mittelwert|moyenne)"
+    r"|n|count|average|sd|sem?|std|var(?:iance)?|min(?:imum)?|max(?:imum)?|range|iqr|missing)"
     r"\.?(?: ?\(.*\)| ?± ?sd)?:?\s*",
     re.IGNORECASE,
 )
+"""A summary row's label. Unless `sure`, it can be a record's too: a state, a name, or N for no."""
 _FIGURE = re.compile(r"[-+\d.,' ()±%$€£]*(e[-+]?\d+)?|na|nan|#.*!")
 _KEY_NAME = re.compile(r"(?i:(\b|_)(id|no|nr|name|patient|subject|record|case))$|[a-z]I[dD]$")
 _HEADER_ROWS = 4  # Below the names. Qualtrics writes two, and a logger's export up to three.
+_SUMMARY_ROWS = 20  # Excel's descriptive statistics have 14; a longer block is one of records.
 _ENOUGH_ROWS = 10  # To tell what a column's records look like.
 _RULE = re.compile(r"[-=_+:| ]*(---|===|___)[-=_+:| ]*")
 _UNIT = re.compile(r"[(\[](?![\d.,]+\)).*[)\]]|units?:?|-|", re.IGNORECASE)
@@ -109,7 +110,7 @@ def find_header(
         below = [cells for _, cells in top[first:]]
         if _has_row_names(names, below):
             names = ["", *names]
-        names, further = _further_headers(names, below, marks)
+        names, further = _further_headers(names, below, keys, marks)
     if start:
         found.add("title-rows", rows_named([line for line, _ in top[:start]]))
     if not further and first + 1 < len(top) and _is_units(top[first][1], top[first + 1][1]):
@@ -138,11 +139,12 @@ def _has_row_names(names: Sequence[str], rows: list[list[str]]) -> bool:
 
 
 def _further_headers(
-    names: Sequence[str], rows: list[list[str]], marks: Collection[str]
+    names: Sequence[str], rows: list[list[str]], expected: Collection[str], marks: Collection[str]
 ) -> tuple[Sequence[str], int]:
     """The full names, and how many of the `rows` below the `names` are still header.
 
     Where a name spans several columns, the next row completes it: `Drinks Tea`, `Drinks Milk`.
+    A name that is `expected` stays as it is.
     """
     rows = [[*map(str.strip, cells), *[""] * len(names)][: len(names)] for cells in rows]
     keys = [name_key(name) for name in names]
@@ -163,6 +165,7 @@ def _further_headers(
         0,
     )
     if count:
+        spanned -= {at for at in spanned if keys[at] in expected and uses[keys[at]] == 1}
         names = [f"{parents[i]} {rows[0][i]}" if i in spanned else n for i, n in enumerate(names)]
     return names, count
 
@@ -230,11 +233,12 @@ def data_rows(
     width, header = len(names), list(names)
     needed = max((i + 1 for i, name in enumerate(names) if name.strip()), default=0)
     held: list[Row] = []
-    labels: set[str] = (
-        set()
-    )  # Those that look like a summary's, and have turned out to be records'.
-    repeats, doubtful = [], []
-    previous, count, sure = 0, 0, False
+    labels: set[str] = set()  # Summaries' labels that have turned out to be records'.
+    last: list[str] = []
+    repeats: list[int] = []
+    doubtful: dict[int, bool] = {}  # Rows labelled as totals, and whether records have IDs there.
+    previous = count = 0
+    spaced = sure = False
 
     def fitted(line: int, cells: list[str]) -> Row:
         if len(cells) == width:
@@ -248,18 +252,22 @@ def data_rows(
 
     for line, cells in rows:
         apart, previous = 0 < previous < line - 1, line
+        parted, spaced = apart and not spaced, apart  # A gap says nothing where all rows have one.
         if cells == header:
             repeats.append(line)
             continue
         count += 1
         lead = cells[0] or next(filter(None, cells))
-        label = _SUMMARY.fullmatch(lead)
-        is_summary = False
-        if label and (label[1] or fold(lead) not in labels):
-            figures = sum(not _is_figure(cell) for cell in cells) == 1
-            doubtful += [line] * (figures and bool(label[1]))
+        label, is_summary, unlike = SUMMARY.fullmatch(lead), False, False
+        if (label or parted or held) and len(held) < _SUMMARY_ROWS:
+            figures = sum(not _is_figure(cell) for cell in cells) == 1 and not _is_figure(lead)
             again = fold(lead) in labels or any(fold(lead) in map(fold, row) for _, row in held)
-            if not (is_summary := figures and not again):
+            above = "".join(last[cells.index(lead) :][:1])
+            unlike = count > _ENOUGH_ROWS and _is_unlike(lead, above)
+            if figures and label and label["sure"]:
+                doubtful[line] = unlike
+            is_summary = figures and not again and bool(label or unlike)
+            if label and not is_summary:
                 labels.add(fold(lead))
         is_footnote = (
             (apart or bool(held) or (len(cells) < needed and not ragged))
@@ -269,22 +277,31 @@ def data_rows(
         )
         if is_summary or is_footnote:
             held.append((line, cells))
-            sure |= apart or is_footnote or bool(label and label[1])
+            sure |= parted or unlike or is_footnote or bool(label and label["sure"])
             continue
         if held:
-            labels.update(fold(cell) for _, row in held for cell in row if _SUMMARY.fullmatch(cell))
+            labels.update(fold(cell) for _, row in held for cell in row if SUMMARY.fullmatch(cell))
             yield from (fitted(*row) for row in held)
             held, sure = [], False
+        last = cells
         yield fitted(line, cells)
     if not sure:
         yield from (fitted(*row) for row in held)
     elif held:
         found.add("summary-rows", rows_named([line for line, _ in held]))
-        doubtful = [line for line in doubtful if line < held[0][0]]
+        doubtful = {line: unlike for line, unlike in doubtful.items() if line < held[0][0]}
     if repeats:
         found.add("header-rows", rows_named(repeats))
     if 0 < len(doubtful) <= count / _ENOUGH_ROWS:  # More would be a category, and no subtotals.
-        found.add("summary-rows-kept", rows_named(doubtful))
+        found.add("summary-rows-kept", rows_named(list(doubtful)))
+        if any(doubtful.values()):
+            found.serious.add("summary-rows-kept")
+
+
+def _is_unlike(lead: str, record: str) -> bool:
+    """Whether a row starts with words, where the last `record` has a number or an ID."""
+    numbered, own = (any(map(str.isdigit, cell)) for cell in (record, lead))
+    return numbered and (not own or " " in lead.strip()) and " " not in record.strip()
 
 
 def _is_figure(cell: str) -> bool:

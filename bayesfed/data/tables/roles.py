@@ -79,10 +79,8 @@ def _declared_inputs(
         sheet.find(fields[key].name, "data.dictionary")
     left: dict[str, list[str]] = {}
     for key in (key for key in keys if key not in usable):
-        kind, name = (
-            "not-an-input" if key in fields else "not-in-dictionary",
-            sheet.names[sheet.positions[key]],
-        )
+        kind = "not-an-input" if key in fields else "not-in-dictionary"
+        name = sheet.names[sheet.positions[key]]
         sheet.found.add(kind, column=name)
         left.setdefault(kind, []).append(name)
     drop = pasted("data.drop", options.drop, chain(*left.values())) if left else ""

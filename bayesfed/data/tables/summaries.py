@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from bayesfed.data.tables.column import Column, Floats
+from bayesfed.data.tables.layout import SUMMARY
 
 _MOST_ROWS = 8  # As many as pandas's `describe` gives.
 _LEAST_RECORDS = 10  # Fewer say too little of what a record looks like.
 _CHANCE = 1e-5  # That real records fit so well: about one table in ten thousand, over all tries.
-_OUTSIDE = 1e-3  # The chance given to a record's lying outside all others, and just there.
+_UNLIKELY = 1e-3  # The chance given to a record's lying outside all others, or being named Mean.
 _Statistic = Callable[[Floats], Any]
 _COMPUTED: list[_Statistic] = [np.sum, np.mean, len, partial(np.std, ddof=1), np.std]
 _COMPUTED += [partial(np.var, ddof=1)]
@@ -39,10 +40,11 @@ def _chance(columns: Sequence[Column], row: int, records: int) -> float | None:
     worded = [column for column in columns if column.codes[row] >= 0]
     if any((column.codes[:records] == column.codes[row]).any() for column in worded):
         return None
+    labelled = any(SUMMARY.fullmatch(column.words[column.codes[row]]) for column in worded)
     filled = [column for column in columns if not np.isnan(column.numbers[row])]
     statistics = _COMPUTED + _PICKED if worded or row > records else _COMPUTED
     for statistic in statistics if filled else ():
-        chance = 1.0
+        chance = _UNLIKELY if labelled else 1.0
         for column in filled:
             value, above = float(column.numbers[row]), column.numbers[:records]
             above = above[~np.isnan(above)]
@@ -54,7 +56,7 @@ def _chance(columns: Sequence[Column], row: int, records: int) -> float | None:
                 chance *= float(near)
             else:
                 inside = above.min() < value < above.max()
-                chance *= min(1 / len(above), rounding / above.std()) if inside else _OUTSIDE
+                chance *= min(1 / len(above), rounding / above.std()) if inside else _UNLIKELY
         else:
             return chance if statistic in _COMPUTED else 1.0
     return None
