@@ -85,6 +85,8 @@ class Findings:
         self.serious: set[str] = set()
         self.remedies: dict[str, str] = {}
         """By kind, a sentence to add to the advice."""
+        self.first_rows: dict[str, int] = {}
+        """By kind, where a finding that may be retracted begins."""
         self._places: dict[str, dict[str, str]] = {}
         self._counts: dict[str, Counter[str]] = {}
 
@@ -98,6 +100,11 @@ class Findings:
             text = _KINDS[kind][0].format(columns="")
             note = f"{', '.join(filter(None, [self.file, where]))}: {text[0].lower()}{text[1:]}"
             self.notes += [] if note in self.notes else [note]
+
+    def retract(self, kind: str, first_row: int) -> None:
+        """Forget a finding that concerns only the rows from this one on."""
+        if self.first_rows.get(kind, -1) >= first_row:
+            del self._places[kind]
 
     def most(self, kind: str) -> int:
         """The cells of this kind in the column that has the most."""

@@ -294,6 +294,7 @@ def data_rows(
         found.add("header-rows", rows_named(repeats))
     if 0 < len(doubtful) <= count / _ENOUGH_ROWS:  # More would be a category, and no subtotals.
         found.add("summary-rows-kept", rows_named(list(doubtful)))
+        found.first_rows["summary-rows-kept"] = min(doubtful)
         if any(doubtful.values()):
             found.serious.add("summary-rows-kept")
 

@@ -59,6 +59,7 @@ def read_records(
     columns = {at: concatenate(parts.pop(at)) for at in list(parts)}
     if summaries := summary_rows(list(columns.values())):
         sheet.found.add("summary-rows", rows_named(origin.lines[-summaries:].tolist()))
+        sheet.found.retract("summary-rows-kept", int(origin.lines[-summaries]))
         records = np.arange(count := count - summaries)
         origin, columns = origin.take(records), {at: c.take(records) for at, c in columns.items()}
     return origin, columns, {at: pa.chunked_array(text)[:count] for at, text in texts.items()}
