@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -21,6 +21,9 @@ from bayesfed.settings.parts import Part
 
 LEAST_DISPERSION = 1e-10
 """The floor under a learned dispersion, which a perfect fit would otherwise drive to 0."""
+
+Squashing = Literal["", "sigmoid", "softmax"]
+"""How a model turns its logits into probabilities, if it does."""
 
 
 class Target(Protocol):
@@ -117,7 +120,19 @@ class Likelihood(Part, ABC):
 
     @abstractmethod
     def for_own_loss(self, outputs: Tensor) -> Tensor:
-        """The outputs as a `model.loss` is given them."""
+        """The outputs as a `model.loss` usually takes them."""
+
+    def squashing(self, outputs: Tensor) -> Squashing:
+        """The last step that a model seems to have, from its `outputs` under many weights."""
+        return ""
+
+    def unsquashed(self, outputs: Tensor, squashing: Squashing) -> Tensor:
+        """The outputs before that step."""
+        return outputs
+
+    def out_of_reach(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Whether a model whose weights give only such `outputs` could not fit these targets."""
+        return False
 
     def dispersion_step(self, outputs: Tensor, targets: Tensor, dispersion: float) -> Tensor:
         """Each row's term of an EM step: the mean over all rows is the next dispersion."""

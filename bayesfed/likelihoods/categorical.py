@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayesfed import settings as keys
-from bayesfed.likelihoods.base import Likelihood, Readout, Target, Wording
+from bayesfed.likelihoods.base import Likelihood, Readout, Squashing, Target, Wording
 from bayesfed.likelihoods.predictive import LEAST_UNCERTAINTY, Draws, Predictive
 from bayesfed.optim.newton_likelihoods import Logistic, Rule, Softmax
 from bayesfed.settings import Settings, key
@@ -26,6 +26,12 @@ _SCORE_BINS_PER_LOGIT, _DOUBT_BINS_PER_LOGIT = 100, 12
 """Fine enough that few pairs of rows tie in an AUROC, and that the deferral curve is smooth."""
 _SCALE_STEP = 0.05
 """Twenty steps either way span logit scales from 1/e to e."""
+_LEAST_CHANCE = 1e-7
+"""About the least distance from 1 that float32 holds. A sigmoid's logit is read up to there."""
+_LEAST_SHARE = 1e-30
+"""Of a softmax. Its reciprocal, which is the gradient of its logarithm, still fits float32."""
+_SUM_ERROR = 0.02
+"""How far from 1 the sum of a softmax can be in 16 bits."""
 _DECIMALS = 10
 """Smaller differences of entropies are rounding, which depends on the size of the batch."""
 
@@ -66,6 +72,25 @@ class Classification(Likelihood):
 
     def for_own_loss(self, outputs: Tensor) -> Tensor:
         return two_sided(outputs)
+
+    def squashing(self, outputs: Tensor) -> Squashing:
+        if outputs.min() < 0 or outputs.max() > 1:
+            return ""
+        whole = (outputs.sum(1) - 1).abs().max() < _SUM_ERROR
+        return "softmax" if whole and outputs.shape[1] > 1 else "sigmoid"
+
+    def unsquashed(self, outputs: Tensor, squashing: Squashing) -> Tensor:
+        if not squashing:
+            return outputs
+        chances = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        if squashing == "softmax":
+            return chances.clamp(min=_LEAST_SHARE).log()
+        return chances.logit(_LEAST_CHANCE)
+
+    def out_of_reach(self, outputs: Tensor, targets: Tensor) -> bool:
+        """A logit that never changes sign names one class, and logits within ±1 are never sure."""
+        one_sided = outputs.shape[1] == 1 and outputs.min() * outputs.max() >= 0
+        return bool(one_sided or outputs.abs().max() <= 1)
 
     def predictive(self, draws: Draws, readout: Readout) -> Categorical:
         logits = two_sided(draws.outputs).double() * readout.logit_scale

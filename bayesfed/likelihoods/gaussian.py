@@ -135,6 +135,12 @@ class GaussianLikelihood(Regression):
     def loss(self, outputs: Tensor, targets: Tensor, dispersion: float) -> Tensor:
         return functional.mse_loss(outputs[:, 0], targets) / (2 * dispersion)
 
+    def out_of_reach(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Activations end at 0 or at ±1."""
+        below = (outputs.min() >= end > targets.min() for end in (0, -1))
+        above = (outputs.max() <= end < targets.max() for end in (0, 1))
+        return any(below) or any(above)
+
     def dispersion_step(self, outputs: Tensor, targets: Tensor, dispersion: float) -> Tensor:
         return (outputs[..., 0] - targets).square()
 
