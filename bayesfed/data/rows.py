@@ -23,6 +23,11 @@ def parts(inputs: Inputs) -> list[Tensor]:
     return [inputs] if isinstance(inputs, Tensor) else list(inputs.values())
 
 
+def by_position(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The parts of a tuple, as inputs."""
+    return {str(position): tensor for position, tensor in enumerate(tensors)}
+
+
 def select(inputs: Inputs, rows: Tensor | slice) -> Inputs:
     return each(inputs, lambda tensor: tensor[rows])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
@@ -11,20 +12,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bayesfed.data import tables
-from bayesfed.data.partitions import Index
-from bayesfed.data.rows import Inputs, Rows, parts, select
-from bayesfed.data.schema import (
+from bayesfed.data import scales, tables
+from bayesfed.data.arrays import (
     MAX_CLASSES,
     ArrayDescription,
-    Description,
+    AxisMoments,
     Moments,
-    Schema,
     channels,
+    order_of,
 )
+from bayesfed.data.partitions import Index
+from bayesfed.data.rows import Inputs, Rows, parts, select
+from bayesfed.data.schema import Description, Schema
+from bayesfed.data.tables.text import listed
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.likelihoods import Likelihood
+
+_SAMPLE_ROWS = 256
+"""Enough to tell features whose scales differ severalfold."""
 
 
 class Samples(Protocol):
@@ -87,6 +93,11 @@ class ArraySamples:
     labels: NDArray[Any]
     groups: Index | None = None
     notes: Sequence[str] = ()
+    found: Sequence[Diagnostic] = ()
+    """What was changed or doubted in the data set from which these rows come."""
+    columns: Sequence[str] = ()
+    amounts: bool = False
+    """Whether inputs that are whole numbers are known to be no ids."""
 
     @classmethod
     def of(cls, inputs: NDArray[Any] | Inputs, labels: NDArray[Any]) -> Self:
@@ -111,13 +122,13 @@ class ArraySamples:
         return replace(self, fetch=lambda at: self.fetch(index[at]), labels=self.labels[rows])
 
     def diagnostics(self, train: Index) -> list[Diagnostic]:
-        return []
+        return list(self.found)
 
     def describe(self, train: Index) -> Description:
         chosen = self.take(train)
         first = chosen.fetch(torch.arange(1))
         scalable = isinstance(first, Tensor) and (
-            first.is_floating_point() or first.dtype == torch.uint8
+            first.is_floating_point() or first.dtype == torch.uint8 or self.amounts
         )
         shape = tuple(parts(first)[0].shape[1:])
         labels: dict[str, int] = {}
@@ -131,14 +142,33 @@ class ArraySamples:
             found, counts = np.unique(chosen.labels, return_counts=True)
             labels |= {str(label): int(n) for label, n in zip(found, counts, strict=True)}
         inputs = chosen._moments(channels(shape)) if scalable else None
-        array = ArrayDescription(input_shape=shape, inputs=inputs, labels=labels, target=target)
+        is_series = scalable and len(shape) > 1 and parts(first)[0].dtype != torch.uint8
+        array = ArrayDescription(
+            input_shape=shape,
+            inputs=inputs,
+            labels=labels,
+            target=target,
+            by_feature=chosen._by_feature(shape) if is_series else None,
+            columns=list(self.columns),
+        )
         return Description(rows=len(train), array=array)
 
-    def _moments(self, width: int) -> Moments:
+    def _by_feature(self, shape: tuple[int, ...]) -> AxisMoments | None:
+        rows = Rows(self.fetch, torch.zeros(len(self)))
+        spread = torch.arange(0, len(self), math.ceil(len(self) / _SAMPLE_ROWS))
+        sample, _ = next(rows.take(spread).blocks())
+        axis, ratio = scales.feature_axis(parts(sample)[0].double().numpy())
+        if ratio < scales.NEARLY_FLATTENED:
+            return None
+        moments = self._moments(shape[axis], axis).model_dump()
+        return AxisMoments(**moments, axis=axis, needed=ratio > scales.FLATTENED)
+
+    def _moments(self, width: int, axis: int = 0) -> Moments:
         """In NumPy, whose sums do not depend on the thread count."""
         origin, sums, count = None, np.zeros((2, width)), 0
         for block, _ in Rows(self.fetch, torch.zeros(len(self))).blocks(most=1024):
-            values = parts(block)[0].double().numpy().reshape(len(parts(block)[0]), width, -1)
+            batch = parts(block)[0].movedim(axis + 1, 1) if axis else parts(block)[0]
+            values = batch.double().numpy().reshape(len(batch), width, -1)
             if origin is None:  # sums about a typical value survive a large offset
                 origin = values.mean(axis=(0, 2), keepdims=True)
             values = values - origin
@@ -156,6 +186,18 @@ class ArraySamples:
             index = {label: i for i, label in enumerate(schema.classes)}
             found, codes = np.unique(self.labels, return_inverse=True)
             if unknown := [str(label) for label in found if str(label) not in index]:
-                raise UserError(f"the class {unknown[0]!r} was at no site when the run opened")
+                raise UserError(
+                    f"the class {unknown[0]!r} was at no site when the run opened; if it stands"
+                    " for no label, name it in data.missing"
+                )
             targets = np.array([index[str(label)] for label in found], dtype=np.int64)[codes]
-        return Rows(lambda at: schema.standardised(self.fetch(at)), likelihood.encode(targets))
+        fetch = self.in_order(schema.columns)
+        return Rows(lambda at: schema.standardised(fetch(at)), likelihood.encode(targets))
+
+    def in_order(self, columns: Sequence[str]) -> Callable[[Tensor], Inputs]:
+        if not (columns and self.columns) or list(columns) == list(self.columns):
+            return self.fetch
+        if (order := order_of(self.columns, columns)) is None:
+            lacking = [name for name in columns if name not in self.columns]
+            raise UserError(f"the inputs lack the columns {listed(lacking)}, which the run has")
+        return lambda at: parts(self.fetch(at))[0][:, order]

@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
-import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from bayesfed.data import tables
+from bayesfed.data.arrays import ArrayDescription, Frozen, agree_arrays
 from bayesfed.data.rows import Inputs
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.errors import UserError
 from bayesfed.likelihoods import likelihood_of
+from bayesfed.likelihoods.base import Squashing
 from bayesfed.settings import Settings
+from bayesfed.settings.code import BUILT_IN_MODELS
 
-MAX_CLASSES = 10_000
-
-_Number = Annotated[float, Field(ge=-1e100, le=1e100)]
-
-
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+BY_FEATURE, PROBABILITIES = "series scaled by feature", "models that give probabilities"
+FEATURES = (BY_FEATURE, PROBABILITIES)
+"""What a schema can hold that the first release would misread; see `settings.sharing`."""
 
 
-class Moments(_Frozen):
-    """Means and variances: one a channel for images, one a feature for vectors."""
+class ModelNeeds(Frozen):
+    """What a site has learned by trying the user's model on its rows."""
 
-    mean: list[_Number]
-    variance: list[Annotated[_Number, Field(ge=0)]]
-
-
-class ArrayDescription(_Frozen):
-    """Tensors or a torch Dataset. `inputs` is absent for token ids and dict batches."""
-
-    input_shape: tuple[Annotated[int, Field(ge=1)], ...]
-    inputs: Moments | None = None
-    labels: dict[str, Annotated[int, Field(ge=0)]] = Field({}, max_length=MAX_CLASSES)
-    target: Moments | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for moments, size in ((self.inputs, channels(self.input_shape)), (self.target, 1)):
-            if moments and not len(moments.mean) == len(moments.variance) == size:
-                raise ValueError("the statistics do not fit the shape")
-        if bool(self.labels) == bool(self.target):
-            raise ValueError("the target must be either labels or numbers")
-        return self
+    ids: bool = False
+    """It uses its inputs as whole numbers, so they must not be scaled."""
+    amounts: ArrayDescription | None = None
+    """The site's whole numbers with their moments, if it takes them only as floats."""
+    squashing: Squashing = ""
 
 
-class Description(_Frozen):
+class Description(Frozen):
     """All that a site reveals before the first round. `rows` are those it trains on."""
 
     rows: int = Field(ge=1, le=2**53)
     array: ArrayDescription | None = None
     table: tables.TableDescription | None = None
+    needs: ModelNeeds = ModelNeeds()
+
+    def identity(self) -> str:
+        """What tells whether a site's data has changed, which every release writes alike."""
+        later: Any = {"needs": True, "array": {"by_feature", "columns"}}
+        return self.model_dump_json(exclude_defaults=True, exclude=later)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -69,7 +56,7 @@ class Description(_Frozen):
         return self
 
 
-class Schema(_Frozen):
+class Schema(Frozen):
     """How raw inputs and targets become a model's. It is saved with the posterior."""
 
     task: Literal["classification", "regression"]
@@ -81,6 +68,17 @@ class Schema(_Frozen):
     target_mean: float = 0.0
     target_scale: float = 1.0
     table: tables.TableSchema | None = None
+    scale_axis: int = Field(0, ge=0)
+    """The axis of a row along which `offset` and `scale` run."""
+    columns: list[str] = []
+    """The inputs' names in the model's order, if every site's array has them."""
+    squashing: Squashing = ""
+    """The model's last step, which is undone to get its logits."""
+
+    @property
+    def features(self) -> list[str]:
+        """What a site must be capable of to follow this schema."""
+        return [BY_FEATURE] * bool(self.scale_axis) + [PROBABILITIES] * bool(self.squashing)
 
     def standardised(self, raw: Inputs) -> Inputs:
         """Raw array inputs as the model takes them. Tables have an encoding of their own."""
@@ -89,17 +87,12 @@ class Schema(_Frozen):
         values = raw.float() if raw.dtype == torch.uint8 else raw
         if not self.offset:
             return values
-        shape = (-1, *[1] * (len(self.input_shape) - 1))
+        shape = (-1, *[1] * (len(self.input_shape) - 1 - self.scale_axis))
         dtype = torch.promote_types(values.dtype, torch.float32)
         offset, scale = (
             torch.tensor(v, dtype=dtype).view(shape) for v in (self.offset, self.scale)
         )
-        return (values - offset).div_(scale)
-
-
-def channels(input_shape: Sequence[int]) -> int:
-    """How many separate scalings inputs of this shape get: one for a plain 2-D image."""
-    return 1 if len(input_shape) in (0, 2) else input_shape[0]
+        return (values.to(dtype) - offset).div_(scale)
 
 
 def table_options(settings: Settings) -> tables.TableOptions:
@@ -107,6 +100,12 @@ def table_options(settings: Settings) -> tables.TableOptions:
     values = {name: getattr(settings, f"data_{name}") for name in fields}
     values["task"] = settings.data_task or "auto"
     return tables.TableOptions(**values)
+
+
+def needs_trial(settings: Settings, descriptions: Iterable[Description]) -> bool:
+    """Whether the model may not fit the data. A built-in one fits any table or array of amounts."""
+    own_code = settings.model_kind not in ("auto", *BUILT_IN_MODELS) or bool(settings.model_loss)
+    return own_code or any(site.array and not site.array.inputs for site in descriptions)
 
 
 def agree(
@@ -123,7 +122,15 @@ def agree(
         shared = table.model_dump(include=set(Schema.model_fields))
         schema = Schema(**shared, input_shape=(len(table.features),), table=table)
     else:
-        schema = _agree_arrays(arrays, [site.rows for site in sites.values()], settings)
+        amounts = {name: site.needs.amounts for name, site in sites.items() if site.needs.amounts}
+        if amounts and len(amounts) < len(sites):
+            finding = "The inputs are whole numbers that not every site can scale, so none did."
+            advice = "Give them as floats, or upgrade bayesfed at every site."
+            found.append(Diagnostic(name="unscaled", finding=finding, advice=advice))
+        arrays = amounts if len(amounts) == len(sites) else arrays
+        rows = [site.rows for site in sites.values()]
+        schema = Schema(**agree_arrays(arrays, rows, settings, found))
+    schema = _meeting_needs(schema, sites, found)
     if len(schema.classes) == 1:
         raise UserError(f"the sites' rows all have one class, {schema.classes}: nothing to learn")
     if not likelihood_of(settings, schema).standardize:
@@ -131,49 +138,23 @@ def agree(
     return schema
 
 
-def _agree_arrays(
-    sites: Mapping[str, ArrayDescription], rows: Sequence[int], settings: Settings
+def _meeting_needs(
+    schema: Schema, sites: Mapping[str, Description], found: list[Diagnostic]
 ) -> Schema:
-    (first_name, first), *others = sites.items()
-    for name, site in others:
-        if site.input_shape != first.input_shape:
-            raise UserError(
-                f"site {name!r} has inputs shaped {site.input_shape}, and {first_name!r} has"
-                f" {first.input_shape}"
-            )
-        if (bool(site.target), bool(site.inputs)) != (bool(first.target), bool(first.inputs)):
-            raise UserError(
-                f"sites {name!r} and {first_name!r} have inputs or targets of different types;"
-                " give both the same dtypes, or set data.task"
-            )
-    counts: Counter[str] = Counter()
-    for site in sites.values():
-        counts.update(site.labels)
-    classes = sorted(counts)
-    if classes and all(c.isdecimal() and len(c) < 5 for c in classes):
-        # A label that is a small whole number is its own output's index.
-        classes = [str(label) for label in range(max(map(int, classes)) + 1)]
-    scaled = sites.values() if settings.data_standardize else ()
-    offset, scale = _pooled([site.inputs for site in scaled if site.inputs], rows)
-    target_mean, target_scale = _pooled([site.target for site in scaled if site.target], rows)
-    return Schema(
-        task="regression" if first.target else "classification",
-        input_shape=first.input_shape,
-        classes=classes,
-        class_counts=[counts[label] for label in classes],
-        offset=offset,
-        scale=scale,
-        target_mean=(target_mean or [0.0])[0],
-        target_scale=(target_scale or [1.0])[0],
-    )
-
-
-def _pooled(parts: Sequence[Moments], rows: Sequence[int]) -> tuple[list[float], list[float]]:
-    """The mean and deviation over all sites; a constant keeps the scale 1."""
-    if not parts:
-        return [], []
-    means, variances = np.array([(p.mean, p.variance) for p in parts]).swapaxes(0, 1)
-    mean = np.average(means, axis=0, weights=rows)
-    variance = np.average(variances + (means - mean) ** 2, axis=0, weights=rows)
-    scale = [math.sqrt(v) if v > 1e-20 * m**2 else 1.0 for m, v in zip(mean, variance, strict=True)]
-    return mean.tolist(), scale
+    if any(site.needs.ids for site in sites.values()):
+        schema = schema.model_copy(update={"offset": [], "scale": [], "scale_axis": 0})
+    endings = {site.needs.squashing for site in sites.values()}
+    if ending := max(endings):
+        known = len(endings) == 1  # A site of the first release tries no model, and says nothing.
+        fate = (
+            "They were turned back into logits, which loses the surest to rounding."
+            if known
+            else "They were taken for logits, since not every site can turn them back."
+        )
+        finding = f"The model's outputs are probabilities, as from a {ending}. {fate}"
+        advice = f"Remove the {ending}, so that the model gives logits."
+        found.append(
+            Diagnostic(name="probabilities", finding=finding, advice=advice, serious=not known)
+        )
+        schema = schema.model_copy(update={"squashing": ending if known else ""})
+    return schema
