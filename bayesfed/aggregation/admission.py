@@ -165,4 +165,4 @@ def _out_of_scale(own: Mapping[str, float], others: Collection[Mapping[str, floa
 
 
 def _digest(description: Description) -> str:
-    return hashlib.sha256(description.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    return hashlib.sha256(description.identity().encode()).hexdigest()
