@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bayesfed.errors import UserError
+from bayesfed.models.devices import memory_bytes
 
 _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "gelu": nn.GELU}
+_BYTES_A_WEIGHT = 16
+"""The least that any use takes: four float32 copies, such as a weight, its gradient and Adam's."""
 
 
 def build(
@@ -19,9 +22,9 @@ def build(
     """A plain `nn.Module`; all but ResNet-20 use only torch's own layers."""
     if kind in ("linear", "mlp"):
         widths = [int(width) for width in hidden.split(",")] if kind == "mlp" else []
-        return nn.Sequential(
-            nn.Flatten(), *_dense([math.prod(input_shape), *widths, outputs], activation)
-        )
+        widths = [math.prod(input_shape), *widths, outputs]
+        _check_size(widths, f"model.hidden={hidden}" if kind == "mlp" else "model.kind=linear")
+        return nn.Sequential(nn.Flatten(), *_dense(widths, activation))
     if len(input_shape) != 3 or min(input_shape[1:]) < 4:
         raise UserError(
             f"model.kind={kind} needs images shaped (channels, height, width), at least 4 pixels"
@@ -30,6 +33,15 @@ def build(
     if kind == "cnn":
         return _lenet(input_shape, outputs, activation)
     return _resnet20(input_shape[0], outputs)
+
+
+def _check_size(widths: list[int], cause: str) -> None:
+    weights = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(widths))
+    if (needed := weights * _BYTES_A_WEIGHT) > (there := memory_bytes()):
+        raise UserError(
+            f"{cause} makes {weights:,} weights, which need over {needed / 1e9:,.0f} GB of memory,"
+            f" and this machine has {there / 1e9:,.0f} GB: choose a smaller model"
+        )
 
 
 def _dense(widths: list[int], activation: str) -> list[nn.Module]:

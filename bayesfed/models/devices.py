@@ -1,6 +1,9 @@
 """Where a model runs, and on how many threads."""
 
+import math
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -27,6 +30,16 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def memory_bytes() -> float:
+    """What the machine has, or its container's limit; infinite where the system does not say."""
+    limits = [math.inf]
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def thread_count(settings: Settings, module: nn.Module | None = None) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +11,18 @@ from torch import Tensor, nn
 
 from bayesfed.data.rows import Inputs, Rows, each, parts
 from bayesfed.data.schema import Schema
-from bayesfed.errors import BayesfedError, UserError
+from bayesfed.data.tables.text import listed
+from bayesfed.errors import UserError
 from bayesfed.likelihoods import Likelihood, likelihood_of
-from bayesfed.models import builtin
+from bayesfed.models import builtin, calling
 from bayesfed.models.devices import CPU
+from bayesfed.models.loss import Loss, OwnLoss
+from bayesfed.models.own import is_dense, own_module
 from bayesfed.posterior.gaussian import Gaussian
 from bayesfed.posterior.weights import Layout, Weights
 from bayesfed.seeds import derive, seeded
 from bayesfed.settings import Settings
-from bayesfed.settings.code import BUILT_IN_MODELS, MODEL_ARGS, arguments, resolve
+from bayesfed.settings.code import BUILT_IN_MODELS, resolve
 from bayesfed.storage.tensors import digest
 
 
@@ -39,11 +40,11 @@ class Network:
         module: nn.Module,
         schema: Schema,
         likelihood: Likelihood,
-        own_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        own_loss: Loss | None = None,
         device: torch.device = CPU,
     ) -> None:
         self.schema, self.likelihood = schema, likelihood
-        self.device, self._own_loss = device, own_loss
+        self.device, self._own_loss = device, OwnLoss(own_loss, likelihood) if own_loss else None
         named = {name: p for name, p in module.named_parameters() if p.requires_grad}
         if not named:
             raise UserError("the model has no trainable parameter")
@@ -52,16 +53,18 @@ class Network:
         if any(p.dtype != self.dtype for p in named.values()):
             module.float()  # a 16-bit weight cannot hold a posterior's small steps
         self.module = module.to(device)
-        self.parameters = [module.get_parameter(name) for name in named]
+        self.parameters = [p for p in module.parameters() if p.requires_grad]
         self.layout = Layout({name: tuple(p.shape) for name, p in named.items()})
         self._frozen = _frozen_modules(module)
         saved = module.state_dict().keys()
-        self._buffers = [
-            name
-            for name, _ in module.named_buffers()
+        state = {
+            name: is_dense(buffer)
+            for name, buffer in module.named_buffers()
             if name in saved and not any(name.startswith(f"{path}.") for path in self._frozen)
-        ]
-        self._keywords: dict[tuple[str, ...], bool] = {}
+        }
+        self._buffers = [name for name, dense in state.items() if dense]
+        self._sparse = [name for name, dense in state.items() if not dense]
+        self._conventions: dict[object, calling.Convention] = {}
 
     @classmethod
     def build(cls, settings: Settings, schema: Schema, device: torch.device = CPU) -> Network:
@@ -69,7 +72,7 @@ class Network:
         kind, likelihood = model_kind(settings, schema), likelihood_of(settings, schema)
         with seeded(derive(settings.seed, "model")):
             if kind not in BUILT_IN_MODELS:
-                module = _own_module(settings, schema.input_shape, likelihood.outputs)
+                module = own_module(settings, schema.input_shape, likelihood.outputs)
             else:
                 # One logit for two classes: a logistic regression, with its usual coefficients.
                 outputs = 1 if kind == "linear" and len(schema.classes) == 2 else likelihood.outputs
@@ -83,7 +86,8 @@ class Network:
                 if kind == "linear" and settings.family == "full":
                     module.double()
         loss = resolve(settings, "model.loss") if settings.model_loss else None
-        return cls(module, schema, likelihood, loss, device)
+        is_class = isinstance(loss, type) and issubclass(loss, nn.Module)
+        return cls(module, schema, likelihood, loss() if loss and is_class else loss, device)
 
     def weights(self) -> Weights:
         """The module's present values, as a point."""
@@ -91,7 +95,12 @@ class Network:
         return Weights(Gaussian.point(mean), self.buffers())
 
     def buffers(self) -> dict[str, Tensor]:
-        return {name: self.module.get_buffer(name).to(CPU, copy=True) for name in self._buffers}
+        held = dict(self.module.named_buffers()) if self._buffers else {}
+        return {name: held[name].to(CPU, copy=True) for name in self._buffers}
+
+    def sparse_buffers(self) -> dict[str, Tensor]:
+        """They are constants, like frozen parameters."""
+        return {name: held for name, held in self.module.named_buffers() if name in self._sparse}
 
     @torch.no_grad()
     def load(self, mean: Tensor, buffers: Mapping[str, Tensor] | None = None) -> None:
@@ -102,12 +111,21 @@ class Network:
         self.load_buffers(buffers or {})
 
     def load_buffers(self, buffers: Mapping[str, Tensor]) -> None:
+        held = dict(self.module.named_buffers()) if buffers else {}
         for name, values in buffers.items():
-            self.module.get_buffer(name).copy_(values)
+            held[name].copy_(values)
 
     def fingerprint(self) -> str:
-        """Changes with the trainable shapes and with any frozen parameter's value."""
+        """Changes with the trainable shapes, with any frozen value, and with the schema's features.
+
+        A release that would misread such a schema thus refuses to open the model.
+        """
         frozen = {n: p.data for n, p in self.module.named_parameters() if not p.requires_grad}
+        for name, tensor in (frozen | self.sparse_buffers()).items():
+            if not is_dense(tensor):
+                entries = tensor.to_sparse_coo().coalesce()
+                frozen |= {name: entries.values(), f"{name} indices": entries.indices()}
+        frozen |= {feature: torch.zeros(1) for feature in self.schema.features}
         shapes = {
             n: torch.tensor(shape, dtype=torch.int64) for n, shape in self.layout.shapes.items()
         }
@@ -115,48 +133,43 @@ class Network:
 
     def train(self) -> None:
         self.module.train()
-        for path in self._frozen:
-            self.module.get_submodule(path).eval()
+        for child in self._frozen.values():
+            child.eval()
 
     def move(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """Outputs as [rows, outputs], for inputs that went through `move`."""
-        if isinstance(inputs, Tensor):
-            result = self.module(inputs)
-        elif self._takes_keywords(tuple(inputs)):
-            result = self.module(**inputs)
-        elif type(self.module) is nn.Sequential and len(inputs) == 1:
-            result = self.module(parts(inputs)[0])
-        else:
-            result = self.module(inputs)
-        outputs = result if isinstance(result, Tensor) else _logits(result)
-        if outputs.ndim == 1:
-            outputs = outputs[:, None]
-        wanted = self.likelihood.outputs
-        if outputs.shape[1:] != (wanted,) and (outputs.shape[1:], len(self.schema.classes)) != (
-            (1,),
-            2,
-        ):
-            raise UserError(
-                f"the model gives outputs shaped {tuple(outputs.shape[1:])}, and the task needs"
-                f" {wanted} a row"
-            )
-        return outputs
+        return self.likelihood.unsquashed(self.raw(inputs), self.schema.squashing)
 
-    def _takes_keywords(self, keys: tuple[str, ...]) -> bool:
-        if keys not in self._keywords:
-            try:
-                inspect.signature(self.module.forward).bind(**dict.fromkeys(keys))
-                self._keywords[keys] = type(self.module) is not nn.Sequential
-            except TypeError:
-                self._keywords[keys] = False
-        return self._keywords[keys]
+    def raw(self, inputs: Inputs) -> Tensor:
+        """The same as the module gives them, which may be as probabilities."""
+        return self.convention(inputs).call(self.module, inputs, self._scores)
+
+    def convention(self, inputs: Inputs) -> calling.Convention:
+        keys = None if isinstance(inputs, Tensor) else tuple(inputs)
+        kind = keys, *(part.dtype for part in parts(inputs))
+        if kind not in self._conventions:
+            self._conventions[kind] = calling.find(self.module, inputs, self.dtype, self._scores)
+        return self._conventions[kind]
+
+    def _scores(self, result: Any, rows: int) -> Tensor:
+        outputs = result if isinstance(result, Tensor) else _logits(result)
+        outputs = outputs[:, None] if outputs.ndim == 1 else outputs
+        wanted, classes = self.likelihood.outputs, self.schema.classes
+        if outputs.shape == (rows, wanted) or (outputs.shape, len(classes)) == ((rows, 1), 2):
+            return outputs
+        raise UserError(
+            f"the model gives outputs shaped {tuple(outputs.shape)} for {rows} rows, and the task"
+            f" needs {wanted} a row: it is a {self.schema.task} (data.task)"
+            + (f" of the classes {listed(classes)}" if classes else "")
+        )
 
     def loss(self, inputs: Inputs, targets: Tensor, dispersion: float) -> Tensor:
         """The mean negative log likelihood, up to a constant, or the user's own loss."""
-        return self.criterion(self(inputs).to(self.dtype), targets, dispersion)
+        outputs = self.raw(inputs) if self._own_loss else self(inputs)
+        return self.criterion(outputs.to(self.dtype), targets, dispersion)
 
     def gradient(self, loss: Tensor) -> Tensor:
         """As a flat vector, with zeros for the parameters that `loss` does not use."""
@@ -165,7 +178,7 @@ class Network:
 
     def criterion(self, outputs: Tensor, targets: Tensor, dispersion: float) -> Tensor:
         if self._own_loss:
-            return self._own_loss(self.likelihood.for_own_loss(outputs), targets)
+            return self._own_loss(outputs, targets)
         return self.likelihood.loss(outputs, targets, dispersion)
 
     @cached_property
@@ -173,6 +186,8 @@ class Network:
         """The last `nn.Linear`, if it is trainable and is the end of the model."""
         layers = [layer for layer in self.module.modules() if type(layer) is nn.Linear]
         trained = [layer for layer in layers if all(p.requires_grad for p in layer.parameters())]
+        # Under `weight_norm` and its like, the weight is computed from other parameters.
+        trained = [layer for layer in trained if isinstance(layer.weight, nn.Parameter)]
         fits = trained and trained[-1].out_features in (self.likelihood.outputs, 1)
         return trained[-1] if fits and self._ends_in(trained[-1]) else None
 
@@ -194,8 +209,9 @@ class Network:
         self.module.eval()
         with layer.register_forward_hook(lambda _layer, _inputs, out: seen.append(out.clone())):
             for inputs in (self.move(probe), self.move(torch.ones(shape, dtype=torch.int64))):
-                seen.clear()
                 try:
+                    self.convention(inputs)
+                    seen.clear()
                     outputs = self(inputs)
                 except Exception:
                     continue
@@ -210,7 +226,7 @@ class Network:
         self.module.eval()
         with self.head.register_forward_pre_hook(lambda _layer, given: seen.append(given[0])):
             self(each(inputs, self.move))
-        return seen[0].to(CPU, torch.float64)
+        return seen[-1][: len(parts(inputs)[0])].to(CPU, torch.float64)
 
     def head_rows(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The head's inputs for all `rows`, and their targets."""
@@ -237,30 +253,8 @@ def _logits(result: Any) -> Tensor:
     return result
 
 
-def _frozen_modules(module: nn.Module) -> list[str]:
+def _frozen_modules(module: nn.Module) -> dict[str, nn.Module]:
     def frozen(child: nn.Module) -> bool:
         return {p.requires_grad for p in child.parameters()} == {False}
 
-    return [path for path, child in module.named_modules() if frozen(child)]
-
-
-def _own_module(settings: Settings, input_shape: tuple[int, ...], outputs: int) -> nn.Module:
-    """From the user's factory, or a copy of their module, which is never changed."""
-    name, own = settings.model_kind, resolve(settings, "model.kind")
-    given = arguments(settings, MODEL_ARGS)
-    if isinstance(own, nn.Module) and given:
-        raise UserError(f"{MODEL_ARGS}* are a factory's arguments, and this model is a module")
-    try:
-        module = (
-            copy.deepcopy(own) if isinstance(own, nn.Module) else own(input_shape, outputs, **given)
-        )
-    except BayesfedError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"model.kind={name} failed on ({input_shape}, {outputs}):"
-            f" {type(error).__name__}: {error}"
-        ) from error
-    if not isinstance(module, nn.Module):
-        raise UserError(f"model.kind={name} gave a {type(module).__name__}, not an nn.Module")
-    return module
+    return {path: child for path, child in module.named_modules() if frozen(child)}

@@ -193,6 +193,9 @@ class Trainer:
             optimizer.zero_grad()
             loss = self.loss(inputs, targets, config)
             loss.backward()
+            for parameter in network.parameters:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
             for parameter, to in zip(network.parameters, centres, strict=False):
                 pull = (parameter.detach() - to).mul_(strength)
                 parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
