@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
 import re
@@ -26,6 +25,7 @@ from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
 from bayesfed.inference.strange import UNLIKE, TrainingRange
 from bayesfed.models.devices import choose_device
 from bayesfed.models.network import Network
+from bayesfed.models.own import copied
 from bayesfed.names import folder_name
 from bayesfed.posterior.weights import Weights
 from bayesfed.seeds import generator
@@ -206,7 +206,7 @@ class Model:
             )
             head.weight.data.mul_(factor)
             head.bias.data.mul_(factor).add_(shift.to(head.bias))
-        module = copy.deepcopy(self._network.module).eval()
+        module = copied(self._network.module).eval()
         return module if self._encoder.own_model else module.float()
 
     def state_dict(
