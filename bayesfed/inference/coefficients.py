@@ -74,9 +74,10 @@ def _terms(schema: Schema) -> tuple[list[str], Floats, list[float]]:
     """Each term's name, its linear form in one output's weights and bias, and its unit."""
     width = math.prod(schema.input_shape)
     if schema.table is None:
-        names = [f"input {k}" for k in range(width)]
+        names = list(schema.columns) or [f"input {k}" for k in range(width)]
+        along = (-1, *[1] * (len(schema.input_shape) - 1 - schema.scale_axis))
         offset, scale = (
-            np.repeat(values, width // len(values))
+            np.broadcast_to(np.reshape(values, along), schema.input_shape or 1).ravel()
             for values in (schema.offset or [0.0], schema.scale or [1.0])
         )
     else:

@@ -38,7 +38,7 @@ _SHOWN = 3
 def usual_inputs(schema: Schema, standardised: Schema) -> Usual | None:
     """The moments that the `standardised` schema holds, in the order of one that does not scale."""
     if schema.table is None or standardised.table is None:
-        known = standardised.offset
+        known = [] if standardised.scale_axis else standardised.offset
         return Usual(mean=known, deviation=standardised.scale) if known else None
     scales = {feature.name: feature.scale for feature in standardised.table.features}
     features = schema.table.features
