@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bayesfed.data import tables
+from bayesfed.data.containers import as_trained, column_order, numbers_of
 from bayesfed.data.public import read_idx
 from bayesfed.data.rows import Inputs, parts
 from bayesfed.data.schema import Schema, table_options
+from bayesfed.data.tables.inputs import read_header
 from bayesfed.data.tables.text import listed
 from bayesfed.errors import UserError
 from bayesfed.settings import Settings
@@ -51,6 +53,7 @@ class Encoder:
         if self.schema.table is not None:
             yield from self._table_batches(x, self.schema.table, notes, strange)
             return
+        x = as_trained(x, self.schema, notes)
         named = {k: _array(v) for k, v in x.items()} if isinstance(x, Mapping) else None
         arrays = [self._with_rows(_array(x))] if named is None else list(named.values())
         sizes = {len(array) if array.ndim else None for array in arrays}
@@ -85,7 +88,10 @@ class Encoder:
                 start += len(batch.features)
         else:
             width = math.prod(self.schema.input_shape)
-            for numbers in tables.read_numbers(file, width, self.batch_rows, options):
+            names = self.schema.columns
+            if names and not column_order(names, notes, read_header(file, names, options)):
+                names = []
+            for numbers in tables.read_numbers(file, width, self.batch_rows, options, names):
                 values = torch.from_numpy(numbers)
                 whole = self.own_model and not self.schema.offset and not values.frac().any()
                 yield _bounded(self._standardised(values.long() if whole else values), start), None
@@ -150,7 +156,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _array(x: Any) -> NDArray[Any] | Tensor:
     try:
-        return x.detach() if isinstance(x, Tensor) else np.asarray(x)
+        return x.detach().to_dense() if isinstance(x, Tensor) else numbers_of(x)
     except (TypeError, ValueError) as error:
         raise UserError(f"the inputs are not an array of numbers: {error}") from None
 

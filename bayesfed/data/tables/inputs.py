@@ -1,6 +1,7 @@
 """Files to predict from, read in batches so that their size does not matter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,12 +54,24 @@ def read_inputs(
             said = len(sheet.notes)
 
 
+def read_header(path: Path, expected: Sequence[str], options: TableOptions) -> list[str]:
+    """The names in the row that has the `expected` ones, and none if the file has no header."""
+    with suppress(UserError), open_sheet(path, options, expected) as sheet:
+        return sheet.names
+    return []
+
+
 def read_numbers(
-    path: str | Path, width: int, batch_rows: int = 8192, options: TableOptions | None = None
+    path: str | Path,
+    width: int,
+    batch_rows: int = 8192,
+    options: TableOptions | None = None,
+    names: Sequence[str] = (),
 ) -> Iterator[Floats]:
-    """Read `width` columns of numbers by position, with or without a header."""
-    with open_sheet(Path(path), options or TableOptions(), [], by_position=True) as sheet:
-        positions = [at for at, name in enumerate(sheet.names) if name]
+    """Read `width` columns of numbers by their `names`, or else by position."""
+    with open_sheet(Path(path), options or TableOptions(), names, by_position=not names) as sheet:
+        positions = [sheet.find(name, "an input of the model") for name in names]
+        positions = positions or [at for at, name in enumerate(sheet.names) if name]
         if len(positions) != width:
             raise UserError(f"{path} has {len(positions)} columns, but the model takes {width}.")
         for chunk in _batches(sheet, batch_rows):
