@@ -12,6 +12,8 @@ from flwr.clientapp import ClientApp
 from bayesfed.client import closing
 from bayesfed.client.folder import SiteFolder
 from bayesfed.client.runtime import RefusalError, SiteRuntime
+from bayesfed.client.trial import tried
+from bayesfed.data.schema import FEATURES
 from bayesfed.errors import BayesfedError, UserError
 from bayesfed.names import check_site_name
 from bayesfed.settings.sharing import capabilities
@@ -59,7 +61,7 @@ class Site:
         return flower.reply(message.metadata, body)
 
     def _follow(self, plan: Plan) -> None:
-        if plan.data and plan.data.table and self.folder.kept_wild_cells(plan.run_id):
+        if plan.data and self.folder.kept_wild_cells(plan.run_id):
             self.runtime.keep_wild_cells(plan.run_id)
         self.runtime.follow(plan)
 
@@ -94,7 +96,7 @@ class Site:
 
     def _hello(self, content: RecordDict) -> RecordDict:
         hello, self.refused = (
-            Hello(protocol=PROTOCOL, name=self.name, capabilities=capabilities()),
+            Hello(protocol=PROTOCOL, name=self.name, capabilities=[*capabilities(), *FEATURES]),
             None,
         )
         try:
@@ -105,10 +107,11 @@ class Site:
             self.folder.check()
             self._follow(plan)
             description, found = self.runtime.findings(self.name)
+            if plan.data is not None:
+                description, doubts = tried(self.runtime, self.name, description)
+                found = [*doubts, *found]
             told = {"description": description, "diagnostics": found[:MOST_DIAGNOSTICS]}
             hello = hello.model_copy(update=told)
-            if plan.data is not None:
-                self.runtime.rows(self.name)
             # In a simulation the server shares the terminal, and tells the findings there.
             shown = [] if self.runtime.simulation else [str(d.in_full()) for d in found]
             for note in (*self.runtime.source.samples(self.name)[0].notes, *shown):

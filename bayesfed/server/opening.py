@@ -19,6 +19,7 @@ from bayesfed.server import review
 from bayesfed.server.checkpoint import Manifest, stored_name
 from bayesfed.server.context import RunContext, expected_sites
 from bayesfed.server.dispatcher import Dispatcher
+from bayesfed.server.trial import tried_schema
 from bayesfed.settings.parts import METHODS
 from bayesfed.settings.reading import storable
 
@@ -30,7 +31,9 @@ def open_run(context: RunContext, dispatcher: Dispatcher) -> tuple[Manifest, Wei
     settings, admission = context.settings, context.admission
     _assemble(context, dispatcher, admission)
     found: list[Diagnostic] = []
-    schema = agree(admission.descriptions, settings, found)
+    schema = tried_schema(
+        context, dispatcher, found, lambda: _assemble(context, dispatcher, admission)
+    )
     at_sites = {site: dispatcher.registry.diagnostics[site] for site in admission.descriptions}
     for note in (
         *(remarks(schema.table) if schema.table else ()),

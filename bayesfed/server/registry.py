@@ -92,7 +92,8 @@ class NodeRegistry:
         try:
             greeting = read_document(content_of(reply), "hello", Greeting)
             name = vouched or check_site_name(greeting.name)
-            check_release(greeting, features(self.plan.settings))
+            of_data = self.plan.data.features if self.plan.data else []
+            check_release(greeting, [*features(self.plan.settings), *of_data])
             hello = read_document(reply.content, "hello", Hello)
             if hello.name != name:
                 raise UserError("it calls itself by another site's name")

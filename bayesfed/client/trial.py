@@ -1,0 +1,63 @@
+"""A site's trial of the model on its own rows, once the run has a schema."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bayesfed.client.runtime import SiteRuntime
+from bayesfed.data.partitions import assign
+from bayesfed.data.rows import each
+from bayesfed.data.samples import ArraySamples
+from bayesfed.data.schema import Description, ModelNeeds, needs_trial
+from bayesfed.data.tables.text import listed
+from bayesfed.diagnostic import Diagnostic
+from bayesfed.models import trial
+from bayesfed.seeds import derive, seeded
+
+
+def tried(
+    runtime: SiteRuntime, site: str, description: Description
+) -> tuple[Description, list[Diagnostic]]:
+    """The description with what the model needs, and what is doubtful in the model."""
+    network, settings, rows = runtime.network, runtime.settings, runtime.rows(site).train
+    if not needs_trial(settings, [description]):
+        return description, []
+    with seeded(derive(settings.seed, "trial", site)):  # a Dataset may augment
+        needs, found = _of_inputs(runtime, site, description)
+        # Else the server changes the schema, and asks again.
+        if not (needs.ids and network.schema.offset):
+            found += trial.try_out(network, rows, settings.batch_size)
+            few = rows.fetch(torch.arange(min(len(rows), trial.FEW_ROWS)))
+            needs = needs.model_copy(update={"squashing": trial.squashing(network, few)})
+            if ignored := network.convention(each(few, network.move)).ignored:
+                finding = f"The model's forward does not take {listed(ignored)}, so it went unused."
+                advice = f"If that is as it should be, set data.drop={','.join(ignored)}."
+                found.append(Diagnostic(name="unused-inputs", finding=finding, advice=advice))
+    return description.model_copy(update={"needs": needs}), found
+
+
+def _of_inputs(
+    runtime: SiteRuntime, site: str, description: Description
+) -> tuple[ModelNeeds, list[Diagnostic]]:
+    """A dtype does not say whether whole numbers are ids or amounts, but the model does."""
+    network, settings = runtime.network, runtime.settings
+    own, test = runtime.source.samples(site)
+    if not (isinstance(own, ArraySamples) and description.array and settings.data_standardize):
+        return ModelNeeds(), []
+    train = assign(settings, site, len(own), own.groups, tested=test is not None).train
+    raw = own.in_order(network.schema.columns)(torch.from_numpy(train[: trial.FEW_ROWS]))
+    if not isinstance(raw, Tensor):
+        return ModelNeeds(), []
+    if description.array.inputs is None:
+        casts = network.convention(network.move(raw)).casts
+        if casts and all(to.is_floating_point for _, to in casts):
+            return ModelNeeds(amounts=replace(own, amounts=True).describe(train).array), []
+    elif trial.takes_ids(network, raw):
+        finding = "The model uses some inputs as whole numbers, so no input was standardised."
+        advice = "Scale the others in data.source, and set data.standardize=false."
+        mixed = Diagnostic(name="unscaled", finding=finding, advice=advice)
+        return ModelNeeds(ids=True), [mixed] if raw.double().frac().any() else []
+    return ModelNeeds(), []
