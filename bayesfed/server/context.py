@@ -79,6 +79,10 @@ def _check(context: RunContext, simulation: bool) -> None:
     tensorboard.check(settings)
     ood.check(settings, context.saved.data if context.saved else None)
     if simulation:
+        members = context.saved.state.sites.values() if context.saved else ()
+        if context.saved and not context.saved.data.table and not any(m.screened for m in members):
+            # The first release used every row, and the test rows must stay the same.
+            settings = settings.model_copy(update={"data_wild_cells": "keep"})
         context.source = open_source(settings)
         context.sites = [s for s in context.source.site_names() if not context.admission.barred(s)]
         if not context.sites:
