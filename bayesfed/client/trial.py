@@ -9,13 +9,15 @@ from torch import Tensor
 
 from bayesfed.client.runtime import SiteRuntime
 from bayesfed.data.partitions import assign
-from bayesfed.data.rows import each
+from bayesfed.data.rows import each, parts
 from bayesfed.data.samples import ArraySamples
 from bayesfed.data.schema import Description, ModelNeeds, needs_trial
 from bayesfed.data.tables.text import listed
+from bayesfed.data.wild import Screen
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.models import trial
 from bayesfed.seeds import derive, seeded
+from bayesfed.settings import Settings
 
 
 def tried(
@@ -39,6 +41,20 @@ def tried(
     return description.model_copy(update={"needs": needs}), found
 
 
+def _wild_amounts(own: ArraySamples, settings: Settings) -> list[Diagnostic]:
+    """They were not screened when they were read, since they might have been ids."""
+    values = parts(own.fetch(torch.arange(len(own))))[0].double().numpy()
+    names = own.columns or [str(at) for at in range(values.shape[1])]
+    screen = Screen(values, names, {}, settings.model_copy(update={"data_wild_cells": "keep"}))
+    advice = "Correct them at their source, or give the inputs as floats, which are screened."
+    serious = settings.data_wild_cells != "keep"
+    return [
+        found.model_copy(update={"advice": advice, "serious": serious})
+        for found in screen.found
+        if found.name == "wild-cells"
+    ]
+
+
 def _of_inputs(
     runtime: SiteRuntime, site: str, description: Description
 ) -> tuple[ModelNeeds, list[Diagnostic]]:
@@ -54,7 +70,10 @@ def _of_inputs(
     if description.array.inputs is None:
         casts = network.convention(network.move(raw)).casts
         if casts and all(to.is_floating_point for _, to in casts):
-            return ModelNeeds(amounts=replace(own, amounts=True).describe(train).array), []
+            amounts = replace(own, amounts=True).describe(train).array
+            return ModelNeeds(amounts=amounts), _wild_amounts(
+                own, settings
+            ) if raw.ndim == 2 else []
     elif trial.takes_ids(network, raw):
         finding = "The model uses some inputs as whole numbers, so no input was standardised."
         advice = "Scale the others in data.source, and set data.standardize=false."

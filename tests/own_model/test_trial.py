@@ -107,6 +107,12 @@ def test_a_model_that_runs_but_cannot_be_right_is_doubted(module, task, name):
     assert [(d.name, d.serious) for d in found] == ([(name, True)] if name else [])
 
 
+def test_a_wild_integer_is_found_once_the_model_shows_it_to_be_an_amount(tmp_path):
+    x, y = tokens()
+    x[7, 1] = 9999
+    assert findings(run(tmp_path, (x, y), mlp()))["wild-cells"]
+
+
 def test_small_logits_are_not_taken_for_probabilities():
     module = mlp(outputs=1)
     nn.init.zeros_(module[2].weight), nn.init.constant_(module[2].bias, 0.5)
