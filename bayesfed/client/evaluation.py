@@ -59,7 +59,7 @@ def evaluate(
     summary = {"method": runtime.method.name, "rounds": runtime.settings.rounds, "site": site}
     summary |= {"global": entry["global"], "personal": entry["personal"], "sites": {site: entry}}
     details = {"card": plan.card().model_dump(mode="json"), "sites": {site: counts.model_dump()}}
-    own = runtime.findings(site)[1] if plan.data and plan.data.table else []
+    _, own = runtime.findings(site)
     if own or closing.diagnostics is not None:
         found = gravest([*(d.in_full() for d in own), *(closing.diagnostics or ())])
         summary["diagnostics"] = [diagnostic.model_dump() for diagnostic in found]

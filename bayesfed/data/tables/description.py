@@ -184,7 +184,7 @@ class _People:
 
     def few(self, mask: Mask) -> bool:
         if self._groups is None:
-            return 0 < np.count_nonzero(mask) < self._minimum
+            return 0 < int(np.count_nonzero(mask)) < self._minimum
         return bool(mask.any() and not self.enough(mask.astype(np.int64), 2)[1])
 
 

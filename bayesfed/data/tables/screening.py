@@ -80,9 +80,7 @@ def screen(table: Table, options: TableOptions) -> Table:
         for key, column in table.columns.items()
         if columns[key] is not column
     }
-    screened = Screened(
-        **vars(table) | {"columns": columns, "diagnostics": found, "emptied": emptied}
-    )
+    screened = replace(Screened(**vars(table)), columns=columns, diagnostics=found, emptied=emptied)
     return screened if kept.all() else screened.take(kept)
 
 
