@@ -16,6 +16,7 @@ from bayesfed.data.tables.comparison import (
 )
 from bayesfed.data.tables.description import OTHER, ColumnDescription, Moments, TableDescription
 from bayesfed.data.tables.dictionary import dictionary_contents
+from bayesfed.data.tables.levels import with_declared_levels
 from bayesfed.data.tables.options import (
     MAX_CATEGORIES,
     MAX_FEATURES,
@@ -88,7 +89,7 @@ def agree(
         for why in idle
         for names in in_parts(idle[why])
     ]
-    return TableSchema(
+    schema = TableSchema(
         **target,
         features=features,
         levels=levels,
@@ -99,6 +100,7 @@ def agree(
         dictionary=dictionary_contents(options.dictionary),
         notes=notes,
     )
+    return with_declared_levels(schema, options)
 
 
 def remarks(schema: TableSchema) -> list[str]:
