@@ -188,7 +188,9 @@ class _End:
 
     def _quartiles(self, at: int) -> Floats:
         ranks = self._counts[:at].cumsum()
-        return self._distances[np.searchsorted(ranks, ranks[-1] * np.array([0.25, 0.5, 0.75]))]
+        places = np.searchsorted(ranks, ranks[-1] * np.array([0.25, 0.5, 0.75]))
+        quartiles: Floats = self._distances[places]
+        return quartiles
 
     def _skewed(self, at: int) -> bool:
         middle = self._quartiles(at)[1]
