@@ -25,6 +25,7 @@ from bayesfed.wire import flower
 from bayesfed.wire.checks import document, read_document
 from bayesfed.wire.jobs import DISK_FAULT, PROTOCOL, USER_MISTAKE, Greeting
 from bayesfed.wire.plan import CLOSE, EVALUATE, HELLO, MOST_DIAGNOSTICS, SURVEY, TRAIN, Hello, Plan
+from bayesfed.wire.records import MalformedError
 
 log = logging.getLogger("bayesfed")
 
@@ -78,7 +79,12 @@ class Site:
     def _train(self, content: RecordDict) -> RecordDict:
         runtime, state = self.runtime, self.folder.state
         method, own = runtime.method, runtime.rows(self.name)
-        job = read_document(content, "job", method.job_type)
+        try:
+            job = read_document(content, "job", method.job_type)
+        except MalformedError as error:
+            raise RefusalError(
+                f"it cannot follow its job, and may need an upgrade: {error}"
+            ) from None
         rows = runtime.pooled_rows() if method.pools_rows else own.train
         site = SiteRound(
             content, job, prior_of(runtime.settings), runtime.trainer, rows, own.select

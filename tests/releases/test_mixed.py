@@ -127,7 +127,7 @@ def test_a_job_with_an_unknown_field_is_an_error_at_a_new_site(new, tables, tmp_
     own = {"s0": (new, {"data.path": tables / "s0.csv"})}
     server, sites = federate(tmp_path, Later(), keys | {"quorum-wait": 3}, own)
     assert server.wait() != 0
-    assert "'s0': MalformedError" in server.output
+    assert "'s0': it cannot follow its job" in server.output and "job.momentum" in server.output
     assert sites["s0"].wait() != 0
     assert "job.momentum" in sites["s0"].output
     assert not (tmp_path / "metrics.jsonl").exists()

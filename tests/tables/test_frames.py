@@ -143,3 +143,13 @@ def test_the_strata_of_amounts_are_tenths():
     found = strata(table_from_frame(frame, OPTIONS, "the frame"), OPTIONS)
     assert found.dtype == np.int64
     assert found.tolist() == np.repeat(range(10), 3)[::-1].tolist()
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(("width", "chance"), [(1, 0.5), (200, 0.05)])
+def test_no_record_of_flags_passes_for_their_mean(seed, width, chance):
+    """A mean of flags rounds to a flag, and rare flags that go together leave many rows of 0."""
+    flags = np.random.default_rng(seed).random((40, 1)) < chance
+    frame = pd.DataFrame(np.repeat(1.0 * flags, width, 1)).add_prefix("flag")
+    table = table_from_frame(frame.assign(outcome=np.arange(40) % 2), OPTIONS, "the frame")
+    assert len(table) == 40

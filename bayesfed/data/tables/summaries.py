@@ -44,7 +44,7 @@ def _chance(columns: Sequence[Column], row: int, records: int) -> float | None:
     filled = [column for column in columns if not np.isnan(column.numbers[row])]
     statistics = _COMPUTED + _PICKED if worded or row > records else _COMPUTED
     for statistic in statistics if filled else ():
-        chance = _UNLIKELY if labelled else 1.0
+        chance, alike = 1.0, np.ones(records, dtype=bool)
         for column in filled:
             value, above = float(column.numbers[row]), column.numbers[:records]
             above = above[~np.isnan(above)]
@@ -52,11 +52,14 @@ def _chance(columns: Sequence[Column], row: int, records: int) -> float | None:
             rounding = max(0.5 * 10.0**-decimals, 1e-9 * abs(value))
             if len(above) < 2 or abs(statistic(above) - value) > rounding:
                 break
+            alike &= np.abs(column.numbers[:records] - statistic(above)) <= rounding
             if near := np.mean(np.abs(above - value) <= rounding):
                 chance *= float(near)
             else:
                 inside = above.min() < value < above.max()
                 chance *= min(1 / len(above), rounding / above.std()) if inside else _UNLIKELY
         else:
+            # Columns go together, and coarse values round alike, so whole records may fit as well.
+            chance = max(chance, float(alike.mean())) * (_UNLIKELY if labelled else 1.0)
             return chance if statistic in _COMPUTED else 1.0
     return None
