@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bayesfed.data.tables.advice import counted, pasteable
+from bayesfed.data.tables.advice import pasteable
 from bayesfed.data.tables.outliers import find_outliers, is_code, is_long_code
-from bayesfed.data.tables.text import listed, number_label
+from bayesfed.data.tables.text import counted, listed, number_label
 from bayesfed.diagnostic import Diagnostic
 from bayesfed.settings import Settings
 

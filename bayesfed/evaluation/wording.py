@@ -31,10 +31,6 @@ def figure(name: str, value: float) -> str:
     return f"{value:.3f}" if name not in ("rmse", "width") and abs(value) < 10 else number(value)
 
 
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
-
-
 def ood_sentence(ood: dict[str, float | str]) -> str:
     """Of the `ood` entry of a summary."""
     other = "entropy" if ood["score"] == "mutual_information" else "mutual_information"

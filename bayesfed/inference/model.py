@@ -50,6 +50,7 @@ class Prediction:
     Classes fill `probabilities`, `entropy` and `sets`; `epistemic` is then in nats. A regression
     fills `std`, `low` and `high`, all in the target's own units, as `epistemic` then is.
     `strange` says why a row is unlike the training rows, and is empty text for the others.
+    It is among the `columns` only if some row is strange.
     """
 
     prediction: NDArray[Any]
@@ -67,12 +68,13 @@ class Prediction:
         return len(self.prediction)
 
     def __getitem__(self, column: str) -> NDArray[Any]:
-        return self.columns()[column]
+        return np.asarray(self.strange) if column == "strange" else self.figures()[column]
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        return self._figures() | ({} if self.strange is None else {"strange": self.strange})
+        flagged = self.strange is not None and any(self.strange)
+        return self.figures() | ({"strange": self["strange"]} if flagged else {})
 
-    def _figures(self) -> dict[str, NDArray[Any]]:
+    def figures(self) -> dict[str, NDArray[Any]]:
         if self.probabilities is None or self.sets is None:
             return {n: getattr(self, n) for n in ("prediction", "std", "epistemic", "low", "high")}
         names = np.array(self.classes, dtype=object)

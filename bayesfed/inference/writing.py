@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import csv
+import shutil
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,26 +31,36 @@ _ROWS_SHOWN = 5
 def write_predictions(
     model: Model, file: Path, settings: Settings, coverage: float | None, stream: TextIO
 ) -> list[str]:
-    """Write one row for each row of `file`, and return the warnings."""
+    """Write one row for each row of `file`, and return the warnings.
+
+    The column `strange` is there only if some row is, so both forms wait in files until the end.
+    """
     if not file.is_file():
         raise UserError(f"{file} is not a file")
     notes = list(filter(None, [model.calibration_note(coverage)]))
-    writer, table = csv.writer(stream, lineterminator="\n"), model.card.data.table
-    shown: list[str] = []
-    written = flagged = 0
-    for index, (batch, ids) in enumerate(model.predict_file(file, settings, coverage, notes)):
-        columns = batch.columns()
-        names, cells = list(columns), [_cells(values) for values in columns.values()]
-        if ids is not None and table is not None:
-            names, cells = [table.id_column, *names], [list(map(tables.csv_text, ids)), *cells]
-        if index == 0:
-            writer.writerow(map(tables.csv_text, names))
-        writer.writerows(zip(*cells, strict=True))
-        odd = np.flatnonzero(columns["strange"] != "")
-        for at in odd[: _ROWS_SHOWN - len(shown)]:
-            row = quoted(ids[at]) if ids else f"row {written + at + 1:,}"
-            shown.append(f"{row} ({columns['strange'][at]})")
-        written, flagged = written + len(batch), flagged + len(odd)
+    table, shown, written, flagged = model.card.data.table, list[str](), 0, 0
+    with ExitStack() as files:
+        plain, marked = (
+            files.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", newline=""))
+            for _ in range(2)
+        )
+        for batch, ids in model.predict_file(file, settings, coverage, notes):
+            columns = [[name, *_cells(values)] for name, values in batch.figures().items()]
+            if ids is not None and table is not None:
+                columns.insert(0, [table.id_column, *map(tables.csv_text, ids)])
+            for column in columns:
+                column[:1] = [] if written else [tables.csv_text(column[0])]
+            strange = batch["strange"]
+            reasons = [*([] if written else ["strange"]), *_cells(strange)]
+            csv.writer(plain, lineterminator="\n").writerows(zip(*columns, strict=True))
+            csv.writer(marked, lineterminator="\n").writerows(zip(*columns, reasons, strict=True))
+            odd = np.flatnonzero(strange != "")
+            for at in odd[: _ROWS_SHOWN - len(shown)]:
+                row = quoted(ids[at]) if ids else f"row {written + at + 1:,}"
+                shown.append(f"{row} ({strange[at]})")
+            written, flagged = written + len(batch), flagged + len(odd)
+        (chosen := marked if flagged else plain).seek(0)
+        shutil.copyfileobj(chosen, stream)
     if flagged:
         more = f" and {flagged - len(shown):,} more" if flagged > len(shown) else ""
         notes.append(f"{flagged:,} of {written:,} rows are {UNLIKE}: {', '.join(shown)}{more}")

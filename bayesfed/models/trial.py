@@ -101,6 +101,8 @@ def _copy(inputs: Inputs, rows: int) -> Inputs:
 
 def _telling(rows: Rows, size: int) -> Tensor:
     """A batch's positions, among them those of the least and the greatest ids."""
+    if len(rows) == 1:  # That such a site cannot train BatchNorm is no fault of the model's.
+        return torch.zeros(2, dtype=torch.int64)
     chosen = torch.linspace(0, len(rows) - 1, min(size, len(rows))).round().long().tolist()
     whole = [at for at, p in enumerate(parts(rows.fetch(torch.arange(1)))) if _is_ids(p)]
     ranges = [

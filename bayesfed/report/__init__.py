@@ -6,7 +6,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from bayesfed.evaluation.wording import counted
+from bayesfed.data.tables.text import counted
 from bayesfed.inference.saved import REPORT
 from bayesfed.report import linear, sites, training, trust, verdict
 from bayesfed.report.page import Page, Section, Table, save
@@ -38,7 +38,9 @@ def _page(results: Results) -> Page:
     facts += [] if results.site else [counted(len(summary["sites"]), "site")]
     facts += [counted(sum(site["rows"] for site in summary["sites"].values()), "training row")]
     facts += [counted(summary["rounds"], "round")]
-    settings = [[key, str(value)] for key, value in card.settings.items() if value != ""]
+    given = {key: value for key, value in card.settings.items() if value != ""}
+    given |= {"data.dictionary": "(saved with the model)"} if "data.dictionary" in given else {}
+    settings = [[key, str(value)] for key, value in given.items()]
     sections = [
         sites.comparison(results),
         trust.section(results),

@@ -7,8 +7,9 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from bayesfed.data.tables.text import counted
 from bayesfed.errors import UserError
-from bayesfed.evaluation.wording import TITLES, counted, number
+from bayesfed.evaluation.wording import TITLES, number
 from bayesfed.report import training, trust
 from bayesfed.report.charts import Bar, Chart, Point, Series, chart
 from bayesfed.report.entries import Entry, seed_of, table, title

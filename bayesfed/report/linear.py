@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from bayesfed.evaluation.wording import counted, number
+from bayesfed.data.tables.text import counted
+from bayesfed.evaluation.wording import number
 from bayesfed.inference.coefficients import Coefficient, coefficients
 from bayesfed.inference.saved import POSTERIOR, Card, read_posterior
 from bayesfed.likelihoods import Likelihood

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from bayesfed.data.tables.text import counted
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.wording import TITLES, counted, figure
+from bayesfed.evaluation.wording import TITLES, figure
 from bayesfed.report.charts import Axis, Bar, Chart, Series, bars, chart
 from bayesfed.report.page import Section, Table
 from bayesfed.report.results import NAMES, TONES, Difference, Results

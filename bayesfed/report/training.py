@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bayesfed.evaluation.wording import TITLES, counted, figure, number
+from bayesfed.data.tables.text import counted
+from bayesfed.evaluation.wording import TITLES, figure, number
 from bayesfed.report.charts import Axis, Point, Series, chart
 from bayesfed.report.page import Section, Table
 from bayesfed.report.results import Results

@@ -7,8 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from bayesfed.data.tables.text import counted
 from bayesfed.evaluation import metrics
-from bayesfed.evaluation.wording import SHARES, TITLES, counted, figure, ood_sentence
+from bayesfed.evaluation.wording import SHARES, TITLES, figure, ood_sentence
 from bayesfed.likelihoods.base import Wording
 from bayesfed.likelihoods.gaussian import LEVEL_BINS
 from bayesfed.likelihoods.predictive import UNCERTAINTY_BINS_PER_NAT, UNCERTAINTY_SCORES

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from bayesfed.data.tables.text import counted
 from bayesfed.evaluation import conformal, metrics
-from bayesfed.evaluation.wording import TITLES, counted, figure, ood_sentence
+from bayesfed.evaluation.wording import TITLES, figure, ood_sentence
 from bayesfed.report import trust
 from bayesfed.report.page import Tone, Verdict
 from bayesfed.report.results import TONES, Difference, Results

@@ -14,7 +14,7 @@ from bayesfed.errors import UserError
 from bayesfed.inference.saved import METRICS, POSTERIOR, REPORT, SUMMARY, read_metrics
 from bayesfed.server.checkpoint import Checkpoint, Manifest
 from bayesfed.settings import Given, Settings, parse
-from bayesfed.settings.code import OBJECT
+from bayesfed.settings.code import OBJECT, names_a_file
 from bayesfed.settings.reading import CONFIG_FORMAT, storable
 from bayesfed.storage.files import FORMAT, read_json, write_json, write_text, writing
 
@@ -72,7 +72,10 @@ class RunFolder:
     def write_config(self, settings: Settings) -> None:
         tables: dict[str, Any] = {"format": CONFIG_FORMAT}
         keyed = settings.keyed()
-        if settings.data_dictionary:
+        if (
+            not names_a_file("data.dictionary", settings.data_dictionary)
+            and settings.data_dictionary
+        ):
             readable = json.dumps(
                 json.loads(settings.data_dictionary), indent=1, ensure_ascii=False
             )

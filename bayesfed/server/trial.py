@@ -24,7 +24,7 @@ def tried_schema(
     """The schema under which the sites have tried the model. It adds to `found`.
 
     A site that is greeted with a schema tries the model, and says what that needs of the schema.
-    `wait` waits for the sites, when some have failed and may be put right.
+    `wait` waits for the sites, when more have failed than `min-sites` can spare.
     """
     settings, admission, registry = context.settings, context.admission, dispatcher.registry
     opening, tried = registry.plan, None
@@ -45,7 +45,8 @@ def tried_schema(
             )
         if asked - admission.newcomers.keys():
             registry.announce(opening)
-            wait()
+            if len(admission.newcomers) < (settings.min_sites or len(asked)):
+                wait()
             tried = None
     found += latest
     return schema

@@ -67,7 +67,8 @@ def test_the_grpc_engine_and_compare_give_the_same_bits(call, tmp_path):
         "--methods",
         f"fedavg,{FILE}:Heavy",
         "--methods",
-        f"{FILE}:Heavy heavy.momentum=0.8",
+        f"{FILE}:Heavy heavy.momentum=0.5",
+        "heavy.momentum=0.8",
     ]
     code, _, errors = call(
         "compare", *words(keys), *variants, "--seeds", 1, "--out", tmp_path / "c"
@@ -76,6 +77,15 @@ def test_the_grpc_engine_and_compare_give_the_same_bits(call, tmp_path):
     found = [linear_posterior(run)[0] for run in (tmp_path / "c").glob("*/seed-0")]
     assert sorted(np.array_equal(mean, linear_posterior(usual)[0]) for mean in found) == [0, 0, 1]
     assert len(pd.read_csv(tmp_path / "c" / "comparison.csv")) == 3
+
+
+def test_a_subclass_with_keys_of_its_own_keeps_its_parents():
+    class Mine(BayesADMM):
+        class Options(Options):
+            knob: int = key("mine.knob", 1, "Its own.")
+
+    options = Mine({"mine.knob": 3}, penalty=2).options
+    assert (options.knob, options.penalty) == (3, 2)
 
 
 @pytest.mark.parametrize("parent", [FedIvon, BayesADMM])
@@ -159,6 +169,16 @@ class Silent(FedAvg):
         super().aggregate(sites)
 
 
+class Mute(FedAvg):
+    def train(self, site):
+        super().train(site)
+
+
+class Hoarding(FedAvg):
+    def train(self, site):
+        return site.state
+
+
 class Stunted(FedAvg):
     def aggregate(self, sites):
         return super().aggregate(sites)[:-1]
@@ -172,6 +192,8 @@ class Stunted(FedAvg):
         ({"method": Greedy}, "declares the key 'lr', which is bayesfed's own"),
         ({"method": Forgetful}, "has no 'extra' record"),
         ({"method": Silent}, "aggregate must give"),
+        ({"method": Mute}, "train must return"),
+        ({"method": Hoarding}, "must declare keeps_state"),
         ({"method": Stunted}, "aggregate must give"),
         ({"method": Heavy()}, "is no subclass of bayesfed.strategies.Method"),
         ({"method": dict}, "is no subclass of bayesfed.strategies.Method"),

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from bayesfed.errors import UserError
 from bayesfed.optim import newton_layer, newton_search
 from bayesfed.optim.newton import logit_moments, solve
-from bayesfed.optim.newton_likelihoods import Logistic
+from bayesfed.optim.newton_likelihoods import Logistic, Softmax, Squared
 from bayesfed.posterior.divergence import kl
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
 
@@ -32,11 +32,11 @@ def data(rows, features, outputs):
     return x, torch.multinomial(logits.softmax(1), 1)[:, 0]
 
 
-def fit(x, y, outputs, likelihood=None, precision=1.0, **changes):
+def fit(x, y, outputs, likelihood=None, precision=1.0, noise_variance=1.0, seed=0, **changes):
     wide = prior(outputs * (x.shape[1] + changes.get("bias", True)), precision)
     options = {"bias": True, "ess": len(x), "factor": wide.natural(), "start": wide} | changes
-    likelihood = likelihood or ("logistic" if outputs == 1 else "softmax")
-    return solve(x, y, likelihood, outputs=outputs, **options)
+    classes = Logistic() if outputs == 1 else Softmax(outputs, seed)
+    return solve(x, y, Squared(noise_variance) if likelihood == "gaussian" else classes, **options)
 
 
 def design(x, outputs):
@@ -234,8 +234,7 @@ def test_bad_input():
         ((x, y[1:], 1), {}, "10 targets"),
         ((x * math.nan, y, 1), {}, "features"),
         ((x, y * math.nan, 1, "gaussian"), {}, "targets"),
-        ((x, y, 2, "logistic"), {}, "outputs=2"),
-        ((x, y, 1, "poisson"), {}, "Unknown"),
+        ((x, y, 1, "gaussian"), {"noise_variance": 0}, "noise variance"),
         ((x, y, 1), {"ess": -1}, "ess"),
         ((x, y, 1), {"start": prior(4)}, "3 weights"),
         ((x, y, 1), {"factor": Natural(randn(3), randn(3))}, "full precision"),

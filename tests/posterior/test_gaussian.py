@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
+from bayesfed.posterior.gaussian import Gaussian, is_positive
+from bayesfed.posterior.prior import ZeroPrior
 
 
 def log_density(gaussian, x):
@@ -14,7 +15,9 @@ def log_density(gaussian, x):
 
 def test_natural_arithmetic_multiplies_and_divides_densities(family):
     a, b = family.draw(0), family.draw(1)
-    natural = 2 * a.natural() + b.natural() - a.natural() / 2 + Natural.prior(3.0, a.mean, a.full)
+    natural = (
+        2 * a.natural() + b.natural() - a.natural() / 2 + ZeroPrior(3.0).natural(a.mean, a.full)
+    )
     x = torch.randn(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     product = 1.5 * log_density(a, x) + log_density(b, x) - 1.5 * x.square().sum(1)
     assert (log_density(natural.gaussian(), x) - product).std() < 1e-10

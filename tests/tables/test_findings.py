@@ -126,6 +126,15 @@ def assert_reasons(strange):
     assert "'bmi' at +" in strange[1]
 
 
+def test_ordinary_rows_get_the_released_columns_alone(call, clean, tmp_path):
+    ROWS[:1].to_csv(tmp_path / "new.csv", index=False)
+    header = call("predict", clean.path, tmp_path / "new.csv")[1].splitlines()[0]
+    prediction = bayesfed.load(clean).predict(ROWS[:1])
+    assert header.endswith(",set") and header.split(",") == list(prediction.to_frame())
+    assert prediction["strange"].tolist() == [""]
+    assert list(bayesfed.load(clean).predict(ROWS).to_frame())[-1] == "strange"
+
+
 def test_strange_rows_of_a_table_are_flagged(call, clean, tmp_path):
     assert_reasons(bayesfed.load(clean).predict(ROWS).strange)
     ROWS.to_csv(tmp_path / "new.csv", index=False)

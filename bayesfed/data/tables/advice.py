@@ -33,7 +33,3 @@ def in_parts(items: Sequence[Item], text: Callable[[Item], str] = str) -> Iterat
         size += length
     if part:
         yield part
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

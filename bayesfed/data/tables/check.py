@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bayesfed.data.tables.advice import counted, in_parts, pasteable
+from bayesfed.data.tables.advice import in_parts, pasteable
 from bayesfed.data.tables.column import Column, Floats, Ints
 from bayesfed.data.tables.description import conceal
 from bayesfed.data.tables.kinds import Kind, look_like_amounts
@@ -15,7 +15,7 @@ from bayesfed.data.tables.options import TableOptions, name_keys
 from bayesfed.data.tables.schema import TableSchema
 from bayesfed.data.tables.screening import Screened
 from bayesfed.data.tables.table import Table, indices
-from bayesfed.data.tables.text import fold, listed, name_key, quoted
+from bayesfed.data.tables.text import counted, fold, listed, name_key, quoted
 from bayesfed.diagnostic import Diagnostic
 
 WITHHELD = "input-withheld"

@@ -42,7 +42,7 @@ def settle(column: Column, origin: Origin, declared: bool, notes: list[str]) -> 
     if not declared and _is_numbers(column):
         if unusable := _unusable_numbers(column):
             return _blank(column), unusable
-        column.require_numbers(origin, f", or list {quoted(column.name)} in data.categorical")
+        column.require_numbers(origin, f", or list {column.name!r} in data.categorical")
         return _without_words(column), "number"
 
     codes, labels = column.labels()
@@ -78,7 +78,7 @@ def settle_target(
     declared = name_key(column.name) in name_keys(options.categorical)
     compared = threshold(options.positive) is not None
     if options.task == "regression" or (not declared and _is_numbers(column)):
-        otherwise = f", or list {quoted(column.name)} in data.categorical"
+        otherwise = f", or list {column.name!r} in data.categorical"
         column.require_numbers(origin, "" if options.task == "regression" else otherwise)
         return _without_words(column)
     _, labels = column.labels()

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from bayesfed.data.tables.advice import counted, in_parts, pasteable
+from bayesfed.data.tables.advice import in_parts, pasteable
 from bayesfed.data.tables.column import Column, Ints, Mask
 from bayesfed.data.tables.options import TableOptions, name_keys
 from bayesfed.data.tables.outliers import Outliers, find_outliers, is_long_code
 from bayesfed.data.tables.table import Table
-from bayesfed.data.tables.text import listed, name_key, number_label, quoted
+from bayesfed.data.tables.text import counted, listed, name_key, number_label, quoted
 from bayesfed.diagnostic import Diagnostic
 
 _SHOWN = 5

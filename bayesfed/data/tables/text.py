@@ -60,6 +60,10 @@ def listed(texts: Iterable[str], most: int = 8) -> str:
     return ", ".join(map(quoted, items[:most])) + more
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
 def csv_text(value: str) -> str:
     """Keep a spreadsheet from running `value` as a formula. Plain numbers are left alone."""
     risky = value.startswith(("\t", "\r", "\n")) or fold(value).startswith(("=", "+", "-", "@"))
