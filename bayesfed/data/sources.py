@@ -26,7 +26,7 @@ from bayesfed.data.shifts import shifted
 from bayesfed.data.tables.sites import at_site
 from bayesfed.data.tables.table import site_sheets
 from bayesfed.diagnostic import Diagnostic
-from bayesfed.errors import BayesfedError, UserError
+from bayesfed.errors import UserError, blaming
 from bayesfed.likelihoods import Likelihood
 from bayesfed.seeds import derive, generator, seeded
 from bayesfed.settings import Settings
@@ -268,12 +268,6 @@ def _is_frame(data: object) -> bool:
 @contextmanager
 def _calling(settings: Settings, site: str) -> Iterator[None]:
     """Run the user's data code under a fixed seed, and name it if it fails."""
-    try:
-        with seeded(derive(settings.seed, "data", site)):
-            yield
-    except BayesfedError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"data.source={settings.data_source} failed: {type(error).__name__}: {error}"
-        ) from error
+    seed = derive(settings.seed, "data", site)
+    with blaming(f"data.source={settings.data_source} failed"), seeded(seed):
+        yield

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bayesfed.data.rows import Inputs, Rows, each, parts, select
-from bayesfed.errors import BayesfedError, UserError
+from bayesfed.errors import UserError, blaming
 from bayesfed.likelihoods import Readout
 from bayesfed.likelihoods.predictive import Draws, Predictive
 from bayesfed.models.network import Network
@@ -50,14 +50,8 @@ class Sampler:
 
     def predictive(self, inputs: Inputs, readout: Readout) -> Predictive:
         """On inputs that the model was not trained on, where a failure is the user's mistake."""
-        try:
+        with blaming("the model cannot take these inputs"):
             draws = self.draws(inputs)
-        except BayesfedError:
-            raise
-        except Exception as error:
-            raise UserError(
-                f"the model cannot take these inputs: {type(error).__name__}: {error}"
-            ) from error
         if not draws.outputs.isfinite().all():
             raise UserError("the model's outputs are not finite for these inputs")
         return self.network.likelihood.predictive(draws, readout)

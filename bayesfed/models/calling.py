@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesfed.data.rows import Inputs, by_position, parts, select
-from bayesfed.errors import UserError
+from bayesfed.errors import UserError, failure
 from bayesfed.seeds import seeded
 
 _MOST_CASTS = 32
@@ -206,10 +206,3 @@ def _explained(
     explained = UserError(text)
     explained.__cause__ = error
     return explained
-
-
-def failure(error: Exception) -> str:
-    """In one line. TorchScript puts the cause after a traceback of its own."""
-    lines = str(error).strip().splitlines() or [""]
-    cause = lines[-1] if "TorchScript" in lines[0] else " ".join(lines)
-    return f"{type(error).__name__}: {cause.rstrip('.')}"

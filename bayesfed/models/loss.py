@@ -8,9 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bayesfed.errors import UserError
+from bayesfed.errors import UserError, failure
 from bayesfed.likelihoods import Likelihood
-from bayesfed.models.calling import failure
 from bayesfed.seeds import seeded
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bayesfed.errors import BayesfedError, UserError
-from bayesfed.models.calling import failure
+from bayesfed.errors import BayesfedError, UserError, failure
 from bayesfed.settings import Settings
 from bayesfed.settings.code import MODEL_ARGS, arguments, resolve
 

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from bayesfed.data.rows import Inputs, Rows, each, parts, select
 from bayesfed.diagnostic import Diagnostic
-from bayesfed.errors import BayesfedError, UserError
+from bayesfed.errors import UserError, blaming
 from bayesfed.likelihoods.base import Squashing
-from bayesfed.models.calling import failure, shown, untouched
+from bayesfed.models.calling import shown, untouched
 from bayesfed.models.network import Network
 
 FEW_ROWS = 8
@@ -43,30 +43,20 @@ def _restoring(network: Network) -> Iterator[None]:
             parameter.grad = gradient
 
 
-@contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except BayesfedError:
-        raise
-    except Exception as error:
-        raise UserError(f"{what}: {failure(error)}") from error
-
-
 def try_out(network: Network, rows: Rows, batch_size: int) -> list[Diagnostic]:
     """Train on a batch and predict a single row. What cannot work is a `UserError`."""
     with _restoring(network):
-        with _blaming("data.source fails on a batch"):
+        with blaming("data.source fails on a batch"):
             batch = rows.take(_telling(rows, max(batch_size, FEW_ROWS)))
             inputs = each(batch.fetch(torch.arange(len(batch))), network.move)
         targets, size = network.move(batch.targets), min(batch_size, len(batch))
-        with torch.no_grad(), _blaming(f"the model cannot take these inputs ({shown(inputs)})"):
+        with torch.no_grad(), blaming(f"the model cannot take these inputs ({shown(inputs)})"):
             network(_copy(inputs, len(batch)))
             mixes = _mixes_rows(network, _copy(inputs, FEW_ROWS))
-        with _blaming(f"the model or its loss fails in training, with a batch-size of {size}"):
+        with blaming(f"the model or its loss fails in training, with a batch-size of {size}"):
             _train(network, _copy(inputs, size), targets[:size])
         network.module.eval()
-        with torch.no_grad(), _blaming("the model or its loss fails on a single row"):
+        with torch.no_grad(), blaming("the model or its loss fails on a single row"):
             network.loss(_copy(inputs, 1), targets[:1], 1.0)
     few = _copy(inputs, FEW_ROWS)
     if _outputs_while(network, few, lambda seen: seen.min() == seen.max()) is not None:

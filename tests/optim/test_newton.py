@@ -15,6 +15,7 @@ from bayesfed.optim.newton import logit_moments, solve
 from bayesfed.optim.newton_likelihoods import Logistic, Softmax, Squared
 from bayesfed.posterior.divergence import kl
 from bayesfed.posterior.gaussian import Gaussian, Natural, is_positive
+from bayesfed.posterior.prior import ZeroPrior
 
 
 def randn(*shape):
@@ -212,7 +213,7 @@ def test_no_rows_give_the_factor(likelihood):
 )
 def test_no_proper_solution(likelihood, outputs, precision):
     x, _ = data(60, 2, outputs)
-    factor = Natural.prior(precision, prior(3 * outputs).mean, full=True)
+    factor = ZeroPrior(precision).natural(prior(3 * outputs).mean, full=True)
     with pytest.raises(FloatingPointError):
         fit(x, x[:, 0] > 0, outputs, likelihood, factor=factor)
 
