@@ -89,12 +89,13 @@ def create_tensors(path: Path, tensors: Tensors) -> str:
 
 
 def _save(path: Path, tensors: Tensors, about: Mapping[str, Any]) -> str:
-    """Fill the empty file at `path`, and keep its mode, since the library ignores the umask."""
+    """Replace the empty file at `path`, and keep its mode, since the library ignores the umask."""
     if wide := [name for name, tensor in tensors.items() if tensor.dtype == torch.complex128]:
         raise UserError(f"{wide[0]!r} cannot be saved, since safetensors has no complex128")
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     checksum, mode = digest(dense), path.stat().st_mode
     header = {"bayesfed": json.dumps({"format": FORMAT, "checksum": checksum, **about})}
+    path.unlink()  # The library renames its file to `path`, and ext4 flushes one that replaces.
     try:
         safetensors.torch.save_file(dense, path, header)
     except safetensors.SafetensorError as error:
