@@ -73,7 +73,9 @@ def digest(tensors: Tensors) -> str:
 def write_tensors(path: Path, tensors: Tensors, about: Mapping[str, Any] | None = None) -> None:
     """Write a safetensors file with `about` and a checksum in its header."""
     with replacing(path) as partial:
-        _save(partial, tensors, about or {})
+        mode = partial.stat().st_mode
+        partial.unlink()  # ext4 would flush the library's file, were it renamed over this.
+        _save(partial, mode, tensors, about or {})
 
 
 def create_tensors(path: Path, tensors: Tensors) -> str:
@@ -81,21 +83,19 @@ def create_tensors(path: Path, tensors: Tensors) -> str:
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            return _save(path, tensors, {})
+            return _save(path, path.parent.stat().st_mode & 0o666, tensors, {})
         except OSError:
             path.unlink(missing_ok=True)
             raise
 
 
-def _save(path: Path, tensors: Tensors, about: Mapping[str, Any]) -> str:
-    """Replace the empty file at `path`, and keep its mode, since the library ignores the umask."""
+def _save(path: Path, mode: int, tensors: Tensors, about: Mapping[str, Any]) -> str:
+    """The library ignores the umask, so the file is given its `mode`."""
     if wide := [name for name, tensor in tensors.items() if tensor.dtype == torch.complex128]:
         raise UserError(f"{wide[0]!r} cannot be saved, since safetensors has no complex128")
     dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    checksum, mode = digest(dense), path.stat().st_mode
+    checksum = digest(dense)
     header = {"bayesfed": json.dumps({"format": FORMAT, "checksum": checksum, **about})}
-    path.unlink()  # The library renames its file to `path`, and ext4 flushes one that replaces.
     try:
         safetensors.torch.save_file(dense, path, header)
     except safetensors.SafetensorError as error:
