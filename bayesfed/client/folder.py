@@ -18,6 +18,7 @@ class SiteFolder:
     def __init__(self, folder: Path, site: str, resident: bool = False) -> None:
         self.path, self._site, self._run_id = folder, site, ""
         self.state = SiteState(folder, resident)
+        self._kept: dict[str, bool] = {}
 
     def check(self) -> str | None:
         """Refuse a folder that belongs to something else, and return the run that it holds."""
@@ -34,6 +35,13 @@ class SiteFolder:
 
     def kept_wild_cells(self, run_id: str) -> bool:
         """Whether the site began this run with its wild cells in, as the first release did."""
+        if run_id != self._run_id:
+            return self._read_kept(run_id)
+        if run_id not in self._kept:  # Every message asks, and once claimed the answer is fixed.
+            self._kept = {run_id: self._read_kept(run_id)}
+        return self._kept[run_id]
+
+    def _read_kept(self, run_id: str) -> bool:
         if not (self.path / _OWNER).exists():
             return False
         owner = read_json(self.path / _OWNER)
@@ -53,7 +61,7 @@ class SiteFolder:
                 owner = {"site": self._site, "run_id": run_id, "wild_cells": wild_cells}
                 write_json(self.path / _OWNER, owner)
             _move(previous / run_id, self.path)
-        self._run_id = run_id
+        self._run_id, self._kept = run_id, {}
 
     def has_model(self, run_id: str) -> bool:
         return self.check() == run_id and (self.path / POSTERIOR).exists()
